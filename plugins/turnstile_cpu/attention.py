@@ -18,7 +18,8 @@ from vllm.v1.attention.backend import (
     AttentionType,
     CommonAttentionMetadata,
 )
-from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
+from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from turnstile_cpu.limits import refuse
 
@@ -166,4 +167,5 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LBNHC,)  # Token-major, so that gathering a context copies whole blocks.
+        # Token-major, so that gathering a context copies whole blocks.
+        return (KVCacheLayout.LBNHC,)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from vllm import envs
@@ -125,6 +125,6 @@ def _kv_cache_bytes(config: VllmConfig) -> int | None:
     if cache.gpu_memory_utilization is not None:
         return None  # The worker measures what that fraction leaves.
     heads = model.get_total_num_hidden_layers() * model.get_total_num_kv_heads()
-    token_bytes = 2 * heads * model.get_head_size() * model.dtype.itemsize
+    token_bytes = 2 * heads * model.get_head_size() * cast(torch.dtype, model.dtype).itemsize
     # One block is vLLM's null block, and the context's last may be part full.
     return max(GiB_bytes, (model.max_model_len + 2 * cache.block_size) * token_bytes)

@@ -3,9 +3,13 @@
 from typing import cast
 
 import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401  It patches torch for the CPU, and must precede the runner.
 from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+from vllm.v1.worker.cpu import sampler
+from vllm.v1.worker.cpu.logits_processors import LogitsProcRequestState
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -27,20 +31,15 @@ class Worker(CPUWorker):
         if self.compilation_config.mode == CompilationMode.NONE:
             # vLLM compiles its logprob and min_p helpers even so, in the first request that uses them.
             torch.compiler.set_stance("force_eager")
-        super().init_device()
+        super().init_device()  # type: ignore[no-untyped-call]
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        # Imported late: cpu_worker must patch torch before any of the runner loads.
-        from vllm.v1.worker.cpu import sampler
-        from vllm.v1.worker.cpu.logits_processors import LogitsProcRequestState
-        from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
-
         with refusing_missing_kernels():
             super().load_model(load_dummy_weights=load_dummy_weights)
 
         # vLLM would pick native kernels on Arm, and Triton's where CUDA_VISIBLE_DEVICES is empty; it has no
         # setting for the choice.
-        sampler.apply_top_k_top_p = _top_k_top_p
+        sampler.apply_top_k_top_p = _top_k_top_p  # type: ignore[attr-defined]
 
         # This runner refuses --logits-processors, so ours joins its sampler's own list.
         runner = cast(StandaloneCPUModelRunner, self.model_runner)

@@ -1,4 +1,4 @@
-"""Kernels that shape the logits and draw a token. `expanded_idx_mapping[row]` indexes a request's settings."""
+"""Kernels that shape the logits and draw a token. `expanded_idx_mapping[row]` indexes a row's settings."""
 
 import numpy as np
 import torch
