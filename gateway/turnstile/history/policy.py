@@ -1,0 +1,88 @@
+"""What history keeps of a reply.
+
+    stop_words   after the reply, history holds
+    template     what the template writes, once
+    keep         the caller's stop word too
+    drop         no terminator, even where the template writes one
+
+    tokens       the next prompt is
+    canonical    the whole transcript, rendered and tokenized
+    sampled      the last prompt and the ids as sampled, then the new messages
+
+What a request asks for by name is honoured or refused. What it merely inherits from the operator
+gives way, and the reason is counted.
+"""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from turnstile.errors import Refusal
+
+
+class StopWords(StrEnum):
+    TEMPLATE = "template"
+    KEEP = "keep"
+    DROP = "drop"
+
+
+class Tokens(StrEnum):
+    CANONICAL = "canonical"
+    SAMPLED = "sampled"
+
+
+class Fallback(StrEnum):
+    """Why a prompt was not built under the policy in force."""
+
+    NO_NOTE = "no_note"
+    CHANGED = "changed"
+    TEMPLATE = "template"
+    CONFLICT = "conflict"
+    MEDIA = "media"
+    NO_TEXT_TEMPLATE = "no_text_template"
+    NO_STORE = "no_store"
+    ROUTE = "route"
+
+
+_OBSTACLES = {
+    Fallback.MEDIA: "the prompt holds media",
+    Fallback.NO_TEXT_TEMPLATE: "vLLM renders this model without a text template",
+    Fallback.NO_STORE: "this server runs without a store",
+    Fallback.ROUTE: "this route has no access to earlier turns",
+}
+
+CONFLICT = "`sampled` cannot go with `drop`: it keeps the very terminator that `drop` removes."
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    stop_words: StopWords = StopWords.TEMPLATE
+    tokens: Tokens = Tokens.CANONICAL
+    asked: frozenset[StopWords | Tokens] = frozenset()
+    """The choices that the request made itself."""
+
+    @property
+    def needs_notes(self) -> bool:
+        return self.stop_words is StopWords.KEEP or self.tokens is Tokens.SAMPLED
+
+    def asking(self, stop_words: StopWords | None, tokens: Tokens | None) -> "Policy":
+        """This default, with a request's choices on top. It may be left with a conflict to give way to."""
+        asked = frozenset(choice for choice in (stop_words, tokens) if choice)
+        if asked == {StopWords.DROP, Tokens.SAMPLED}:
+            raise Refusal(f"In `history`, {CONFLICT}", "history")
+        return Policy(stop_words or self.stop_words, tokens or self.tokens, asked)
+
+    def facing(self, obstacle: Fallback) -> "Policy":
+        """As much of this policy as `obstacle` leaves possible."""
+        blocked: set[StopWords | Tokens] = {StopWords.KEEP, Tokens.SAMPLED}
+        if obstacle is Fallback.CONFLICT:
+            pair = {StopWords.DROP, Tokens.SAMPLED}
+            blocked = pair - self.asked if pair == {self.stop_words, self.tokens} else set()
+        elif obstacle in (Fallback.MEDIA, Fallback.NO_TEXT_TEMPLATE):
+            blocked.add(StopWords.DROP)
+        if refused := blocked & self.asked:
+            raise Refusal(f"`history` cannot be `{min(refused)}`: {_OBSTACLES[obstacle]}.", "history")
+        return replace(
+            self,
+            stop_words=StopWords.TEMPLATE if self.stop_words in blocked else self.stop_words,
+            tokens=Tokens.CANONICAL if self.tokens in blocked else self.tokens,
+        )

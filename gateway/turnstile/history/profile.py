@@ -1,0 +1,159 @@
+"""What we derived about a model: what ends its turn, and what its template does with a reply."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+from typing import Any, Protocol
+
+from turnstile.history.layout import Layout, chat, read_layout
+from turnstile.history.template import Probe
+from turnstile.stops.spec import EndOfTurn
+from turnstile.vocabulary import Vocabulary
+
+TEMPLATE, SETTINGS, CONFIG = "template", "settings", "config"
+
+FACTS = ("closer", "keeps_eos", "trims_replies", "drops_reasoning", "prints_date")
+
+# An instruction-tuned checkpoint often names its base model's end of text nowhere, yet the token
+# still makes the model forget all that came before it.
+_END_OF_TEXT = re.compile(r"end.?of.?(text|sentence|sequence)|\beos\b|^</s>$", re.IGNORECASE)
+
+
+class Overrides(Protocol):
+    """An operator's corrections: `end_of_turn`, and each of `FACTS`. None leaves a fact as derived."""
+
+    @property
+    def end_of_turn(self) -> Sequence[str] | None: ...
+    @property
+    def closer(self) -> str | None: ...
+    @property
+    def keeps_eos(self) -> bool | None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    text: str
+    id: int | None
+    """None if the vocabulary lacks it, so that the model spells it out."""
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Profile:
+    end_of_turn: tuple[Marker, ...] = ()
+    layout: Layout = field(default_factory=Layout)
+    closer: str = ""
+    """What history holds after a reply: the layout's closer, unless the operator says otherwise."""
+    keeps_eos: bool = False
+    trims_replies: bool = False
+    drops_reasoning: bool = False
+    prints_date: bool = False
+    leftovers: tuple[str, ...] = ()
+    """What is dropped from the end of a resent reply, longest first."""
+    overridden: frozenset[str] = frozenset()
+    doubts: tuple[str, ...] = ()
+
+    @cached_property
+    def end(self) -> EndOfTurn:
+        return EndOfTurn(
+            frozenset(marker.id for marker in self.end_of_turn if marker.id is not None),
+            tuple(marker.text for marker in self.end_of_turn if marker.id is None),
+        )
+
+    def source_of(self, fact: str) -> str:
+        return SETTINGS if fact in self.overridden else TEMPLATE
+
+    def without_leftovers(self, text: str) -> tuple[str, int]:
+        """`text` without the markers that it ends in, and how many there were."""
+        if not text.rstrip().endswith(self.leftovers):
+            return text, 0
+        # Matched backwards: a search for the end of the text would start again at every marker in it.
+        run = self._reversed_run.match(text[::-1])
+        kept = len(text) - (run.end() if run else 0)
+        return text[:kept], len(self._leftover.findall(text, kept))
+
+    @cached_property
+    def _leftover(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.leftovers)))
+
+    @cached_property
+    def _reversed_run(self) -> re.Pattern[str]:
+        return re.compile(rf"(?:\s*+(?:{'|'.join(re.escape(text[::-1]) for text in self.leftovers)}))++")
+
+
+async def derive(
+    probe: Probe, vocabulary: Vocabulary, eos: Mapping[str, Sequence[int]], overrides: Overrides, today: date
+) -> Profile:
+    """`eos` holds the ids that each file of the checkpoint names as its EOS."""
+    named, doubts = _named_eos(vocabulary, eos)
+    layout = await read_layout(probe, vocabulary, named)
+    if overrides.end_of_turn is None and not (layout and layout.stops):
+        doubts.append(
+            f"The chat template {'marks no end of a reply' if layout else 'could not be read'}, so only "
+            "the checkpoint's EOS ends a turn; set profile.end_of_turn if the model runs on."
+        )
+    layout = layout or Layout()
+
+    if overrides.end_of_turn is None:
+        sources = {text: [TEMPLATE] for text in layout.stops}
+    else:
+        sources = {text: [SETTINGS] for text in overrides.end_of_turn}
+    for text, files in named.items():
+        # vLLM stops on the other files' EOS whatever we say, so only the config's can be overridden.
+        if applied := [file for file in files if file != CONFIG or overrides.end_of_turn is None]:
+            sources.setdefault(text, []).extend(applied)
+
+    leftovers = {*sources, *layout.markers, *filter(_END_OF_TEXT.search, vocabulary.special.values())}
+    given = {fact: value for fact in FACTS if (value := getattr(overrides, fact)) is not None}
+    closer = _closer(layout, list(named), overrides)
+    facts = {"closer": closer, "keeps_eos": any(text in closer for text in named)}
+    return Profile(
+        end_of_turn=tuple(Marker(text, vocabulary.id_of(text), tuple(by)) for text, by in sources.items()),
+        layout=layout,
+        leftovers=tuple(sorted({text.rstrip() for text in leftovers} - {""}, key=len, reverse=True)),
+        overridden=frozenset(given) | ({"closer"} if closer != layout.closer else set()),
+        doubts=tuple(doubts),
+        **(facts | await _rewrites(probe, today) | given),
+    )
+
+
+def _named_eos(
+    vocabulary: Vocabulary, eos: Mapping[str, Sequence[int]]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Each EOS by its spelling, with the files that name it; and doubts about the rest."""
+    named: dict[str, list[str]] = {}
+    doubts = []
+    for file, tokens in eos.items():
+        for token in tokens:
+            if token in vocabulary.added and token < vocabulary.size:
+                named.setdefault(vocabulary.added[token], []).append(file)
+            else:
+                # A config that names no EOS inherits its class's default, which may be any word here.
+                fate = "it is ignored" if file == CONFIG else "vLLM stops on it all the same"
+                doubts.append(f"The {file} names id {token} as EOS, which is no control token; {fate}.")
+    return named, doubts
+
+
+def _closer(layout: Layout, eos: Sequence[str], overrides: Overrides) -> str:
+    if overrides.closer is not None:
+        return overrides.closer
+    closer = layout.closer
+    if overrides.keeps_eos is False:
+        for text in eos:
+            closer = closer.replace(text, "")
+    elif overrides.keeps_eos and eos and not any(text in closer for text in eos):
+        closer = eos[0] + closer
+    return closer
+
+
+async def _rewrites(probe: Probe, today: date) -> dict[str, Any]:
+    spaced, thought = "  Qzreply \n", "Qzthought"
+    plain = await probe(chat("Qzask", spaced, "Qzagain"), prompt=True) or spaced
+    reasoned = await probe(chat("Qzask", f"<think>{thought}</think>Qzreply", "Qzagain"), prompt=True)
+    return {
+        "trims_replies": spaced not in plain,
+        "drops_reasoning": reasoned is not None and thought not in reasoned,
+        "prints_date": str(today.year) in plain and bool(re.search(rf"(?<!\d)0?{today.day}(?!\d)", plain)),
+    }

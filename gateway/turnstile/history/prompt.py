@@ -1,0 +1,105 @@
+"""From a resent transcript to the prompt that the history policy asks for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from turnstile.history import closers, sampled
+from turnstile.history.messages import Message, ending_of, with_ending
+from turnstile.history.notes import Note, Notes
+from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
+from turnstile.history.profile import Profile
+from turnstile.history.template import Template
+from turnstile.history.transcript import reply_keys
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """With neither `text` nor `ids`, the template renders `messages` as it would without us."""
+
+    messages: Sequence[Message]
+    text: str | None = None
+    ids: list[int] | None = None
+    fallback: Fallback | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Where the earlier turns of this conversation were noted."""
+
+    notes: Notes
+    scope: str
+    fingerprint: str
+
+
+def repair(messages: Sequence[Message], profile: Profile) -> tuple[list[Message], int]:
+    """The messages with no marker left at the end of a reply, and how many were dropped."""
+    repaired, total = list(messages), 0
+    for index, message in enumerate(messages):
+        if message.get("role") == "assistant":
+            text, count = profile.without_leftovers(ending_of(message))
+            if count:
+                repaired[index] = with_ending(message, text)
+                total += count
+    return repaired, total
+
+
+async def build(
+    messages: Sequence[Message], policy: Policy, profile: Profile, template: Template, memory: Memory | None
+) -> Prompt:
+    """`messages` have been through `repair`. A policy that needs notes needs a `memory`."""
+    fallback = None
+    if memory and (replies := reply_keys(memory.scope, messages)):
+        notes = await memory.notes.find(list(replies))
+        if policy.stop_words is StopWords.KEEP:
+            messages = _with_stop_words(messages, replies, notes)
+            if len(notes) < len(replies):
+                fallback = Fallback.NO_NOTE
+        if policy.tokens is Tokens.SAMPLED:
+            ids, obstacle = await _sampled_ids(messages, replies, notes, policy, profile, template, memory)
+            if ids is not None:
+                return Prompt(messages, ids=ids, fallback=obstacle)
+            fallback = obstacle
+
+    closer = closers.closer_under(policy.stop_words, profile)
+    if closer == profile.layout.closer:
+        return Prompt(messages, fallback=fallback)
+    text = await closers.render(template, messages, profile, closer)
+    return Prompt(messages, text=text, fallback=Fallback.TEMPLATE if text is None else fallback)
+
+
+def _with_stop_words(
+    messages: Sequence[Message], replies: dict[str, range], notes: dict[str, Note]
+) -> list[Message]:
+    kept = list(messages)
+    for key, note in notes.items():
+        if note.stop_word:
+            last = replies[key][-1]
+            kept[last] = with_ending(kept[last], ending_of(kept[last]) + note.stop_word)
+    return kept
+
+
+async def _sampled_ids(
+    messages: Sequence[Message],
+    replies: dict[str, range],
+    notes: dict[str, Note],
+    policy: Policy,
+    profile: Profile,
+    template: Template,
+    memory: Memory,
+) -> tuple[list[int] | None, Fallback | None]:
+    """Branch from the last reply whose ids are known. If that is not the very last, say why too."""
+    obstacle = None
+    for key, reply in reversed(replies.items()):
+        sample = notes.get(key, Note()).sample
+        if sample is None or sample.fingerprint != memory.fingerprint:
+            obstacle = obstacle or (Fallback.CHANGED if sample else Fallback.NO_NOTE)
+            continue
+        ids = await memory.notes.ids(key)
+        if ids is None:
+            return None, Fallback.NO_NOTE
+        after = await sampled.text_after(template, messages, reply, profile, sample.last_token)
+        if after is None:
+            return None, Fallback.TEMPLATE
+        prefix = sample.kept if policy.stop_words is StopWords.KEEP else sample.shown
+        return ids[: prefix.tokens] + await sampled.encode_continuation(template, prefix.rest + after), obstacle
+    return None, obstacle

@@ -1,0 +1,30 @@
+"""A chat template and its tokenizer, seen from outside."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+from uuid import uuid4
+
+from turnstile.history.messages import Message
+
+TAG = f"T{uuid4().hex}"
+"""Marks a place in a message, to find it again in the rendering. No caller can know it."""
+
+
+class Template(Protocol):
+    """Bound to one request: its tools, its template arguments, and whether it continues its last message."""
+
+    @property
+    def continues(self) -> bool: ...
+
+    async def render(self, messages: Sequence[Message]) -> str | None:
+        """The prompt for these messages, or None if the template refuses them."""
+
+    async def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with no BOS or EOS added."""
+
+
+class Probe(Protocol):
+    async def __call__(
+        self, messages: Sequence[Message], *, prompt: bool, tools: Sequence[Mapping[str, Any]] | None = None
+    ) -> str | None:
+        """Render, with or without the generation `prompt`. None if the template refuses."""

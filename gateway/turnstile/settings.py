@@ -1,0 +1,237 @@
+"""The operator's settings: `TURNSTILE_*` variables, over a YAML file named by `TURNSTILE_CONFIG`."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import (
+    BaseSettings,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from turnstile.errors import StartError
+from turnstile.history.policy import CONFLICT, Policy, StopWords, Tokens
+from turnstile.stops.loops import LoopRule
+from turnstile.stops.patterns import PatternError, compile_all
+from turnstile.stops.spec import MAX_STOP_IDS, MAX_STOP_LENGTH, MAX_STOPS
+
+_PREFIX = "TURNSTILE_"
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_JSON_LIST = TypeAdapter(list[Any])
+
+
+def _seconds(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a time such as 30, 30s or 5m")
+    if isinstance(value, str) and (found := re.fullmatch(r"([\d.]+) *([a-z]+)", value.strip().lower())):
+        if found[2] not in _SECONDS_IN:
+            raise ValueError(f"should be in one of the units {', '.join(_SECONDS_IN)}")
+        return float(found[1]) * _SECONDS_IN[found[2]]
+    return value
+
+
+def _entries(value: object) -> object:
+    """One entry, a list, or a list in JSON, which is how a variable holds one. Empty entries are dropped."""
+    if isinstance(value, str) and re.match(r'\[\s*("|\]|\d+\s*[,\]])', value):
+        value = _JSON_LIST.validate_json(value)
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [entry for entry in entries if entry not in (None, "")]
+
+
+def _default_store() -> str:
+    folder = Path(os.environ.get("XDG_DATA_HOME") or Path("~/.local/share").expanduser())
+    return f"sqlite:///{folder / 'turnstile' / 'store.db'}"
+
+
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+Texts = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOPS),
+    BeforeValidator(_entries),
+    NoDecode,
+]
+Ids = Annotated[list[NonNegativeInt], Field(max_length=MAX_STOP_IDS), BeforeValidator(_entries), NoDecode]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class HistorySettings(_Section):
+    stop_words: StopWords = StopWords.TEMPLATE
+    tokens: Tokens = Tokens.CANONICAL
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if (self.stop_words, self.tokens) == (StopWords.DROP, Tokens.SAMPLED):
+            raise ValueError(CONFLICT.rstrip("."))
+        return self
+
+
+class ProfileSettings(_Section):
+    end_of_turn: Annotated[Texts | None, NoDecode] = None
+    closer: str | None = None
+    keeps_eos: bool | None = None
+    trims_replies: bool | None = None
+    drops_reasoning: bool | None = None
+    prints_date: bool | None = None
+
+
+class Settings(BaseSettings):
+    """docs/settings.md says what each one does."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=_PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    stop: Texts = Field(default_factory=list)
+    stop_regex: Texts = Field(default_factory=list)
+    stop_token_ids: Ids = Field(default_factory=list)
+
+    history: HistorySettings = HistorySettings()
+    profile: ProfileSettings = ProfileSettings()
+
+    store: str = Field(default_factory=_default_store)
+    store_ttl: Timeout = 30 * 86400
+    owner_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+
+    max_time: Timeout | None = None
+    stall_time: Timeout = 60
+    drain_time: Seconds = 30
+    stuck_time: Timeout = 120
+
+    loop_guard: Literal["cut", "count", "off"] = "cut"
+    loop_span: Annotated[int, Field(ge=32, le=65536)] = LoopRule().span
+    loop_copies: Annotated[int, Field(ge=3, le=64)] = LoopRule().copies
+    loop_max_period: Annotated[int, Field(ge=1, le=8192)] = LoopRule().max_period
+
+    max_body_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(32 * 2**20)
+    max_body_time: Timeout = 60
+    max_json_depth: Annotated[int, Field(ge=8, le=256)] = 64
+    max_json_containers: PositiveInt = 50_000
+    max_json_values: PositiveInt = 1_100_000
+    max_messages: PositiveInt = 4096
+    max_choices: PositiveInt = 1024
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.history.stop_words, self.history.tokens)
+
+    @property
+    def loop_rule(self) -> LoopRule:
+        return LoopRule(self.loop_span, self.loop_copies, self.loop_max_period)
+
+    @field_validator("loop_guard", mode="before")
+    @classmethod
+    def _switch(cls, value: object) -> object:
+        # YAML reads a bare `off` as false.
+        word = str(value).lower()
+        return {"false": "off", "true": "cut", "on": "cut"}.get(word, word)
+
+    @field_validator("stop_regex")
+    @classmethod
+    def _compile(cls, sources: list[str]) -> list[str]:
+        try:
+            compile_all(sources)
+        except PatternError as error:
+            raise ValueError(f"a pattern {error}") from None
+        return sources
+
+    @field_validator("store")
+    @classmethod
+    def _known_store(cls, url: str) -> str:
+        if url.lower() == "none":
+            return "none"
+        if not re.match(r"sqlite:///.", url):
+            raise ValueError("should be sqlite:///PATH or none")
+        return url
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings  # The file arrives as arguments, and a variable beats it.
+
+
+def load() -> Settings:
+    """Raises `StartError`, naming the key, for anything that is not understood."""
+    _refuse_misspelt_variables()
+    path = os.environ.get(f"{_PREFIX}CONFIG")
+    try:
+        return Settings(**(_read(Path(path).expanduser()) if path else {}))
+    except SettingsError as error:
+        raise StartError(f"A {_PREFIX}* variable could not be read: {error}.") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(str(part) for part in fault["loc"] if isinstance(part, str))
+        if fault["type"] == "extra_forbidden":
+            raise _unknown(key) from None
+        raise StartError(f"The setting {key} is wrong: {fault['msg'].removeprefix('Value error, ')}.") from None
+
+
+def keys() -> list[str]:
+    """Every setting's name, with a dot after its section."""
+    found = []
+    for name, setting in Settings.model_fields.items():
+        section = type(setting.default).model_fields if isinstance(setting.default, _Section) else None
+        found += [f"{name}.{key}" for key in section] if section else [name]
+    return found
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes())  # Given bytes, it understands a BOM and UTF-16.
+    except OSError as error:
+        raise StartError(f"The settings file {path} cannot be read: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise StartError(f"The settings file {path} is not YAML: {' '.join(str(error).split())}.") from None
+    if not isinstance(values, Mapping | None):
+        raise StartError(f"The settings file {path} should hold keys and values.")
+    for key in values or ():
+        if key not in Settings.model_fields:
+            raise _unknown(str(key))
+    return {key: value for key, value in (values or {}).items() if value is not None}
+
+
+def _unknown(key: str) -> StartError:
+    nearest = _nearest(key, [*keys(), *Settings.model_fields], 0.6)
+    return StartError(f"There is no setting {key}" + (f"; did you mean {nearest}?" if nearest else "."))
+
+
+def _refuse_misspelt_variables() -> None:
+    # Kubernetes injects TURNSTILE_PORT and the like for a service of that name, so only near misses count.
+    known = {key.replace(".", "__") for key in (*keys(), *Settings.model_fields, "config")}
+    for variable in os.environ:
+        name = variable.removeprefix(_PREFIX).lower()
+        if variable.startswith(_PREFIX) and name not in known and (nearest := _nearest(name, known, 0.8)):
+            raise StartError(f"There is no setting {variable}; did you mean {_PREFIX}{nearest.upper()}?")
+
+
+def _nearest(name: str, known: Iterable[str], likeness: float) -> str | None:
+    return next(iter(get_close_matches(name.lower(), list(known), 1, likeness)), None)

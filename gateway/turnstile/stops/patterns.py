@@ -1,0 +1,204 @@
+"""Stop patterns: Python's regular expression syntax, run as an automaton with no cycle.
+
+A stream needs three things that no backtracking engine gives together: the match that ends first,
+the earliest text that could still become a match, and a cost per character that is known before
+the request is accepted. So `re` only parses, and its tree is unrolled into the states below.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from re import _parser  # type: ignore[attr-defined]  # `re` has no public way to a pattern's tree.
+from typing import Any
+
+from turnstile.stops.scanner import Hit
+
+MAX_COST = 2048
+"""Steps per character of the reply, at worst, for all the patterns of a request together."""
+MAX_MATCH_LENGTH = 1024
+
+_ClassItems = Sequence[tuple[Any, Any]]
+
+_CATEGORIES = {
+    "CATEGORY_DIGIT": r"\d",
+    "CATEGORY_NOT_DIGIT": r"\D",
+    "CATEGORY_SPACE": r"\s",
+    "CATEGORY_NOT_SPACE": r"\S",
+    "CATEGORY_WORD": r"\w",
+    "CATEGORY_NOT_WORD": r"\W",
+}
+
+
+class PatternError(ValueError):
+    """The message completes the sentence "This pattern ..."."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _State:
+    """Takes a character that it `accepts`; an anchor takes none, and `holds` between two or does not."""
+
+    then: tuple["_State", ...] = ()
+    accepts: Callable[[str], object] | None = None
+    holds: Callable[[str, str], bool] | None = None
+
+
+_MATCHED = _State()
+
+
+class Pattern:
+    """A compiled stop pattern. Raises `PatternError` unless its length and its cost are bounded."""
+
+    def __init__(self, source: str, budget: int = MAX_COST) -> None:
+        self.source = source
+        self.cost = 0
+        self._budget = budget
+        try:
+            tree = _parser.parse(source)
+            shortest, longest = tree.getwidth()
+            if shortest == 0:
+                raise PatternError("can match without taking any text")
+            if longest > MAX_MATCH_LENGTH:
+                raise PatternError(
+                    f"can match more than {MAX_MATCH_LENGTH} characters; "
+                    "write a bound such as {1,20} in place of * and +"
+                )
+            self.entry = self._sequence(tree, tree.state.flags, (_MATCHED,))
+        except (re.error, OverflowError, RecursionError) as error:
+            raise PatternError(f"is not a valid regular expression: {error}") from None
+
+    def _sequence(self, nodes: Any, flags: int, then: tuple[_State, ...]) -> tuple[_State, ...]:
+        """The states that start `nodes`. Built from the end, so that each state knows what follows it."""
+        self._charge(0 if nodes else 1)
+        for op, argument in reversed(nodes):
+            then = self._node(op.name, argument, flags, then)
+        return then
+
+    def _node(self, op: str, argument: Any, flags: int, then: tuple[_State, ...]) -> tuple[_State, ...]:
+        match op:
+            case "SUBPATTERN":
+                _, flags_on, flags_off, body = argument
+                return self._sequence(body, (flags | flags_on) & ~flags_off, then)
+            case "BRANCH":
+                return self._union(self._sequence(body, flags, then) for body in argument[1])
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                least, most, body = argument
+                entry = then
+                for copy in range(most, 0, -1):
+                    entry = self._sequence(body, flags, entry)
+                    if copy > least:
+                        entry = self._union((entry, then))
+                return entry
+            case "AT":
+                if _MATCHED in then or argument.name.startswith("AT_END"):
+                    raise PatternError("depends on text after its match; end it with the character you mean")
+                self._charge(len(then))
+                return (_State(then, holds=_anchor(argument.name, flags)),)
+            case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN":
+                self._charge(len(then) + (len(argument) - 1 if op == "IN" else 0))
+                return (_State(then, accepts=_character(op, argument, flags)),)
+        raise PatternError("uses a look-around, a back-reference or an atomic group, which have no fixed cost")
+
+    def _union(self, entries: Iterable[tuple[_State, ...]]) -> tuple[_State, ...]:
+        return tuple(dict.fromkeys(state for entry in entries for state in entry))
+
+    def _charge(self, steps: int) -> None:
+        self.cost += steps
+        if self.cost > self._budget:
+            raise PatternError(
+                f"takes the request's patterns past {MAX_COST} steps a character; use smaller repeat counts"
+            )
+
+
+def compile_all(sources: Iterable[str]) -> tuple[Pattern, ...]:
+    """Compile patterns that share one budget."""
+    patterns: list[Pattern] = []
+    for source in sources:
+        patterns.append(Pattern(source, MAX_COST - sum(pattern.cost for pattern in patterns)))
+    return tuple(patterns)
+
+
+def _anchor(name: str, flags: int) -> Callable[[str, str], bool]:
+    if name.endswith("BOUNDARY"):
+        word = re.compile(r"\w", flags & re.ASCII).match
+        wanted = name == "AT_BOUNDARY"
+        return lambda before, after: (bool(word(before)) != bool(word(after))) == wanted
+    starts = ("", "\n") if name == "AT_BEGINNING" and flags & re.MULTILINE else ("",)
+    return lambda before, _: before in starts
+
+
+def _character(op: str, argument: Any, flags: int) -> Callable[[str], object]:
+    if op == "ANY":
+        return bool if flags & re.DOTALL else "\n".__ne__
+    if op == "LITERAL" and not flags & re.IGNORECASE:
+        return chr(argument).__eq__
+    items = argument if op == "IN" else [(_parser.LITERAL, argument)]
+    return _character_class(items, op == "NOT_LITERAL" or items[0][0].name == "NEGATE", flags)
+
+
+def _character_class(items: _ClassItems, negated: bool, flags: int) -> Callable[[str], bool]:
+    # Not handed to `re.compile`, which takes milliseconds for each wide range.
+    ranges = [(chr(code), chr(code)) for op, code in items if op.name == "LITERAL"]
+    ranges += [(chr(span[0]), chr(span[1])) for op, span in items if op.name == "RANGE"]
+    categories = {_CATEGORIES[category.name] for op, category in items if op.name == "CATEGORY"}
+    if negated and any(category.swapcase() in categories for category in categories):
+        raise PatternError("holds a class that no character is in")
+    in_category = re.compile("|".join(sorted(categories)) or "(?!)", flags & re.ASCII).match
+    any_case = flags & re.IGNORECASE
+
+    def accepts(char: str) -> bool:
+        for form in (char, char.lower(), char.upper()) if any_case else (char,):
+            for low, high in ranges:
+                if low <= form <= high and len(form) == 1:
+                    return not negated
+        return bool(in_category(char)) != negated
+
+    return accepts
+
+
+class PatternScanner:
+    """Follows every match in progress at once, and remembers for each state the earliest start."""
+
+    def __init__(self, ranks: Mapping[Pattern, int]) -> None:
+        self._ranks = ranks
+        self._running: dict[Pattern, dict[_State, int]] = {pattern: {} for pattern in ranks}
+        self._recent = ""
+
+    @property
+    def pending(self) -> int | None:
+        return min((next(iter(starts.values())) for starts in self._running.values() if starts), default=None)
+
+    def scan(self, piece: str, offsets: Sequence[int], armed: bool) -> Hit | None:
+        for consumed, (char, offset) in enumerate(zip(piece, offsets, strict=True), 1):
+            before = self._recent[-1:]
+            self._recent = self._recent[-MAX_MATCH_LENGTH:] + char
+            for pattern, running in self._running.items():
+                # Matches in progress come first, so `advanced` too is ordered by start.
+                advanced: dict[_State, int] = {}
+                passed: set[_State] = set()
+                for state, start in running.items():
+                    _advance(state, start, before, char, advanced, passed)
+                for state in pattern.entry:
+                    _advance(state, offset, before, char, advanced, passed)
+                matched = advanced.pop(_MATCHED, None)
+                if armed and matched is not None:
+                    return Hit(consumed, self._ranks[pattern], matched, self._recent[matched - offset - 1 :])
+                self._running[pattern] = advanced
+        return None
+
+    def skip(self, piece: str) -> None:
+        self._recent = ""
+        for running in self._running.values():
+            running.clear()
+
+
+def _advance(
+    state: _State, start: int, before: str, char: str, advanced: dict[_State, int], passed: set[_State]
+) -> None:
+    if state.accepts is not None:
+        if state.accepts(char):
+            for following in state.then:
+                advanced.setdefault(following, start)
+    elif state.holds is not None and state not in passed and state.holds(before, char):
+        passed.add(state)
+        for following in state.then:
+            _advance(following, start, before, char, advanced, passed)

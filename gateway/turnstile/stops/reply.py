@@ -1,0 +1,158 @@
+"""One reply, token by token, until something ends it."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Protocol
+
+from turnstile.stops.endings import Cause, Ending
+from turnstile.stops.loops import LoopGuard
+from turnstile.stops.matcher import Match, Matcher, Plan
+
+
+class Reasoning(Protocol):
+    def answer_in(self, token: int, text: str) -> int | None:
+        """Take the next token. Where in its `text` does the answer begin? None if it is no part of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    """A beginning of a reply: so many whole tokens, and then part of the next one's text."""
+
+    tokens: int
+    rest: str = ""
+
+
+class Reply:
+    """`decode` turns the next token into the text that it adds, and is called once for each."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        decode: Callable[[int], str],
+        *,
+        min_tokens: int = 0,
+        shows_special: bool = False,
+        reasoning: Reasoning | None = None,
+        guard: LoopGuard | None = None,
+        cut_loops: bool = True,
+    ) -> None:
+        self.tokens: list[int] = []
+        self.ending: Ending | None = None
+        self.looped = False
+        self._plan = plan
+        self._decode = decode
+        self._min_tokens = min_tokens
+        self._shows_special = shows_special
+        self._reasoning = reasoning
+        self._guard = guard
+        self._cut_loops = cut_loops
+        self._stop_ids = frozenset(plan.stops.ids)
+        self._matcher = Matcher(plan)
+        self._texts: list[str] = []
+        self._match: Match | None = None
+        self.release = self._matcher.release
+
+    def advance(self, tokens: Sequence[int], *, engine_stopped: bool = False) -> int:
+        """Take one step's tokens, and return how many of them belong to the reply.
+
+        `engine_stopped` says that the engine knew the last of them as a stop token.
+        """
+        for count, token in enumerate(tokens, 1):
+            self._take(token, engine_stopped and count == len(tokens))
+            if self.ending:
+                return count
+        return len(tokens)
+
+    def _take(self, token: int, engine_stopped: bool) -> None:
+        self.tokens.append(token)
+        text = self._decode(token)
+        armed = len(self.tokens) > self._min_tokens
+        answer = self._reasoning.answer_in(token, text) if self._reasoning else 0
+        if token in self._stop_ids and (engine_stopped or (armed and answer is not None)):
+            self._end_on(token, text, Ending(Cause.STOP, token))
+        elif engine_stopped or (armed and token in self._plan.end.ids):
+            self._end_on(token, text, Ending(Cause.END_OF_TURN))
+        elif not self._read(token, text, answer, armed) and self._guard:
+            if self._guard.feed(token, text) and armed:
+                self.looped, self._guard = True, None
+                if self._cut_loops:
+                    self.ending = Ending(Cause.LOOP)
+
+    def _read(self, token: int, text: str, answer: int | None, armed: bool) -> bool:
+        """Feed one token to the matcher. True if that ended the reply."""
+        self._texts.append(text)
+        feed, reasoning = self._matcher.feed, answer is None
+        if spelling := self._plan.vocabulary.special.get(token):
+            # Decoding may put a space, or the remains of a broken character, before the token.
+            before = text.removesuffix(spelling)
+            match = feed(before, reasoning=reasoning, armed=armed) or feed(
+                spelling, special=True, hidden=before == text, reasoning=reasoning, armed=armed
+            )
+        elif answer:
+            match = feed(text[:answer], reasoning=True, armed=armed) or feed(text[answer:], armed=armed)
+        else:
+            match = feed(text, reasoning=reasoning, armed=armed)
+        return self._end_with(match)
+
+    def _end_on(self, token: int, text: str, ending: Ending) -> None:
+        """End on a stop token. A stop string that it completes is listed first, and so wins."""
+        self._texts.append(text)
+        spelling = self._plan.vocabulary.added.get(token)
+        shown = self._plan.stops.include and (ending.cause is Cause.STOP or self._shows_special)
+        match = None
+        if shown and text:
+            match = self._matcher.feed(text, special=spelling is not None)
+        elif spelling:
+            match = self._matcher.feed(spelling, special=True, hidden=True)
+        if not self._end_with(match):
+            self.ending = ending
+
+    def _end_with(self, match: Match | None) -> bool:
+        if match:
+            self._match, self.ending = match, match.ending
+        return match is not None
+
+    @property
+    def hidden_stop(self) -> str:
+        """The caller's stop that ended the reply, if the client was not shown it."""
+        if self.ending is None or self.ending.cause is not Cause.STOP or self._plan.stops.include:
+            return ""
+        if self._match:
+            return self._match.text
+        return self._plan.vocabulary.added.get(self.tokens[-1], self._texts[-1])
+
+    def before_stop(self) -> Prefix:
+        """The reply without whatever ended it."""
+        if self._match is None:
+            stopped = self.ending is not None and self.ending.cause in (Cause.STOP, Cause.END_OF_TURN)
+            return self._complete(len(self.tokens) - stopped)
+        prefix = self._prefix(self._match.start)
+        special = self._plan.vocabulary.special
+        for count in range(prefix.tokens, 0, -1):
+            # A hidden special token takes up no text, so offsets cannot say that the stop began with it.
+            if prefix.rest or self._texts[count - 1]:
+                break
+            if self._match.text.startswith(special.get(self.tokens[count - 1], "\0")):
+                return self._complete(count - 1)
+        return self._complete(prefix.tokens, prefix.rest)
+
+    def through_stop(self) -> Prefix:
+        """The reply up to the last character of the caller's stop."""
+        if self._match is None or self._match.end == self._matcher.length:
+            return Prefix(len(self.tokens))
+        prefix = self._prefix(self._match.end)
+        return self._complete(prefix.tokens, prefix.rest)
+
+    def _prefix(self, length: int) -> Prefix:
+        ends = list(accumulate(map(len, self._texts), initial=0))
+        count = bisect_right(ends, length) - 1
+        return Prefix(count, self._texts[count][: length - ends[count]] if length > ends[count] else "")
+
+    def _complete(self, count: int, rest: str = "") -> Prefix:
+        """Leave out last tokens that hold only part of a character: the next token's text has all of it."""
+        special = self._plan.vocabulary.special
+        while count and not self._texts[count - 1] and self.tokens[count - 1] not in special:
+            count -= 1
+        return Prefix(count, rest)

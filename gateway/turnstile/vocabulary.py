@@ -1,0 +1,45 @@
+"""What Turnstile needs to know of a tokenizer, as plain values."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    """How many ids the model can sample."""
+    ids: Mapping[str, int] = field(default_factory=dict)
+    """Every token, by its spelling."""
+    added: Mapping[int, str] = field(default_factory=dict)
+    """The tokens that the tokenizer never splits or merges."""
+    special: Mapping[int, str] = field(default_factory=dict)
+    """The added tokens that decoding hides."""
+
+    def id_of(self, spelling: str) -> int | None:
+        """The id with this spelling, if the model can sample it."""
+        token = self.ids.get(spelling, self.size)
+        return token if token < self.size else None
+
+    def holds_special(self, text: str) -> bool:
+        """Whether `text` spells out a whole special token."""
+        return any(
+            text[start.start() : start.start() + length] in self._special_spellings
+            for start in self._special_starts.finditer(text)
+            for length in self._special_lengths
+        )
+
+    @cached_property
+    def _special_spellings(self) -> frozenset[str]:
+        return frozenset(filter(None, self.special.values()))
+
+    @cached_property
+    def _special_lengths(self) -> frozenset[int]:
+        return frozenset(map(len, self._special_spellings))
+
+    @cached_property
+    def _special_starts(self) -> re.Pattern[str]:
+        # Some vocabularies have thousands of special tokens, but they open in only a few ways.
+        openings = {re.escape(spelling[:3]) for spelling in self._special_spellings}
+        return re.compile(f"(?={'|'.join(openings)})")
