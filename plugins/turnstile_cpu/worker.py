@@ -13,6 +13,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from turnstile_cpu import linear
 from turnstile_cpu.limits import refusing_missing_kernels
 from turnstile_cpu.ngrams import NoRepeatNGrams
 
@@ -36,6 +37,9 @@ class Worker(CPUWorker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with refusing_missing_kernels():
             super().load_model(load_dummy_weights=load_dummy_weights)
+        # Dynamo cannot trace our product, and in 16 bits adding the bias apart would round twice.
+        if self.compilation_config.mode == CompilationMode.NONE and self.model_config.dtype == torch.float32:
+            linear.install(self.get_model())
 
         # vLLM would pick native kernels on Arm, and Triton's where CUDA_VISIBLE_DEVICES is empty; it has no
         # setting for the choice.

@@ -1,0 +1,26 @@
+"""The matrix product that takes most of a decoding step, shared among the threads.
+
+PyTorch can leave a single token's product to one thread (MKL does, on AMD). Split by output rows it is a
+batch of products, which PyTorch does share.
+"""
+
+from math import gcd
+
+import torch
+from torch import Tensor
+
+
+def install(model: torch.nn.Module) -> None:
+    # vLLM leaves its choice of CPU kernel on each linear layer, and has no setting for it.
+    for layer in model.modules():
+        if getattr(layer, "cpu_linear", None) is not None:
+            layer.cpu_linear = linear  # type: ignore[assignment]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    parts = gcd(torch.get_num_threads(), len(weight))
+    if parts == 1 or x.numel() != x.shape[-1]:
+        return torch.nn.functional.linear(x, weight, bias)
+    product = torch.bmm(x.reshape(1, 1, -1).expand(parts, 1, -1), weight.view(parts, -1, x.shape[-1]).mT)
+    product = product.view(*x.shape[:-1], -1)
+    return product if bias is None else product + bias
