@@ -1,4 +1,4 @@
-"""The two ways in which Turnstile says no."""
+"""The ways in which Turnstile says no."""
 
 from http import HTTPStatus
 
@@ -7,7 +7,7 @@ class StartError(Exception):
     """The server must not come up. The message is one sentence that names the cause."""
 
 
-class Refusal(Exception):
+class Refusal(ValueError):
     """A request that will not be served; `field` names the part of it that is at fault."""
 
     def __init__(
@@ -16,3 +16,35 @@ class Refusal(Exception):
         super().__init__(message)
         self.field = field
         self.status = status
+
+    @property
+    def code(self) -> int | str:
+        """vLLM repeats the status here, and so do we, unless OpenAI's clients look for a name."""
+        return self.status.value
+
+
+class NotFound(Refusal):
+    """Also the answer for what belongs to another owner."""
+
+    def __init__(self, what: str, field: str | None = None) -> None:
+        super().__init__(f"There is no such {what}.", field, HTTPStatus.NOT_FOUND)
+
+
+class Unavailable(Refusal):
+    """Worth retrying, here or on another replica."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=HTTPStatus.SERVICE_UNAVAILABLE)
+
+
+class ContextFull(Refusal):
+    def __init__(self, context: int, tokens: int, *, exact: bool = True) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context} tokens, but the prompt has "
+            f"{'' if exact else 'at least '}{tokens} tokens, which leaves no room for a reply.",
+            "input_tokens",
+        )
+
+    @property
+    def code(self) -> str:
+        return "context_length_exceeded"

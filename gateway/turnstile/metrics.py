@@ -21,7 +21,9 @@ def _counter(name: str, description: str, label: str, values: Iterable[str]) -> 
 
 endings = _counter("endings", "Replies that ended, one for each choice.", "cause", Cause)
 aborts = _counter("aborts", "Requests that were aborted.", "cause", ABORTS)
-aborted_prompt_tokens = _counter("aborted_prompt_tokens", "Prompt tokens of aborted replies.", "cause", ABORTS)
+aborted_prompt_tokens = _counter(
+    "aborted_prompt_tokens", "Prompt tokens of aborted replies.", "cause", ABORTS
+)
 aborted_generated_tokens = _counter(
     "aborted_generated_tokens", "Tokens generated for aborted replies.", "cause", ABORTS
 )

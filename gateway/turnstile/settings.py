@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -32,7 +33,7 @@ from pydantic_settings import (
 from turnstile.errors import StartError
 from turnstile.history.policy import CONFLICT, Policy, StopWords, Tokens
 from turnstile.stops.loops import LoopRule
-from turnstile.stops.patterns import PatternError, compile_all
+from turnstile.stops.patterns import Pattern, PatternError, compile_all
 from turnstile.stops.spec import MAX_STOP_IDS, MAX_STOP_LENGTH, MAX_STOPS
 
 _PREFIX = "TURNSTILE_"
@@ -114,7 +115,12 @@ class Settings(BaseSettings):
 
     store: str = Field(default_factory=_default_store)
     store_ttl: Timeout = 30 * 86400
+    lock_time: Timeout = 15
+    max_conversation_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(64 * 2**20)
+    max_conversation_items: PositiveInt = 16384
     owner_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+
+    token_cache_size: ByteSize = ByteSize(256 * 2**20)
 
     max_time: Timeout | None = None
     stall_time: Timeout = 60
@@ -137,6 +143,10 @@ class Settings(BaseSettings):
     @property
     def policy(self) -> Policy:
         return Policy(self.history.stop_words, self.history.tokens)
+
+    @cached_property
+    def patterns(self) -> tuple[Pattern, ...]:
+        return compile_all(self.stop_regex)
 
     @property
     def loop_rule(self) -> LoopRule:
@@ -163,8 +173,8 @@ class Settings(BaseSettings):
     def _known_store(cls, url: str) -> str:
         if url.lower() == "none":
             return "none"
-        if not re.match(r"sqlite:///.", url):
-            raise ValueError("should be sqlite:///PATH or none")
+        if not re.match(r"sqlite:///.|(valkey|redis)s?://", url):
+            raise ValueError("should be sqlite:///PATH, valkey://HOST, redis://HOST or none")
         return url
 
     @classmethod
@@ -192,7 +202,9 @@ def load() -> Settings:
         key = ".".join(str(part) for part in fault["loc"] if isinstance(part, str))
         if fault["type"] == "extra_forbidden":
             raise _unknown(key) from None
-        raise StartError(f"The setting {key} is wrong: {fault['msg'].removeprefix('Value error, ')}.") from None
+        raise StartError(
+            f"The setting {key} is wrong: {fault['msg'].removeprefix('Value error, ')}."
+        ) from None
 
 
 def keys() -> list[str]:

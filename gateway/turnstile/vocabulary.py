@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,16 @@ class Vocabulary:
     """The tokens that the tokenizer never splits or merges."""
     special: Mapping[int, str] = field(default_factory=dict)
     """The added tokens that decoding hides."""
+
+    @classmethod
+    def of(cls, tokenizer: Any, size: int) -> "Vocabulary":
+        """From a tokenizer of transformers', or one of vLLM's that imitates it."""
+        ids = tokenizer.get_vocab()
+        flagged = getattr(tokenizer, "added_tokens_decoder", {})
+        special_ids = {*tokenizer.all_special_ids, *(id_ for id_, token in flagged.items() if token.special)}
+        added_ids = {*special_ids, *flagged}
+        added = {id_: spelling for spelling, id_ in ids.items() if id_ in added_ids}
+        return cls(size, ids, added, {id_: added[id_] for id_ in special_ids & added.keys()})
 
     def id_of(self, spelling: str) -> int | None:
         """The id with this spelling, if the model can sample it."""

@@ -18,7 +18,9 @@ def closer_under(stop_words: StopWords, profile: Profile) -> str:
     return closer
 
 
-async def render(template: Template, messages: Sequence[Message], profile: Profile, closer: str) -> str | None:
+async def render(
+    template: Template, messages: Sequence[Message], profile: Profile, closer: str
+) -> str | None:
     """The prompt with `closer` after each closed reply; None if the template does not allow it."""
     written = profile.layout.closer
     if closer == written:
@@ -30,7 +32,9 @@ async def render(template: Template, messages: Sequence[Message], profile: Profi
     if not terminator:
         edited = list(messages)
         for index in closed:
-            edited[index] = with_ending(messages[index], ending_of(messages[index]) + closer.removesuffix(written))
+            edited[index] = with_ending(
+                messages[index], ending_of(messages[index]) + closer.removesuffix(written)
+            )
         return await template.render(edited)
     # After a tool call only the terminator may be the same, so match no more than what changes.
     before, _, after = written.rpartition(terminator)
@@ -40,7 +44,12 @@ async def render(template: Template, messages: Sequence[Message], profile: Profi
 
 
 async def _replace_after(
-    template: Template, messages: Sequence[Message], replies: Sequence[int], old: str, new: str, ends: Sequence[str]
+    template: Template,
+    messages: Sequence[Message],
+    replies: Sequence[int],
+    old: str,
+    new: str,
+    ends: Sequence[str],
 ) -> str | None:
     """Replace the `old` that closes each of `replies`, and none that closes any other message.
 

@@ -14,7 +14,6 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from os.path import commonprefix
 
 from turnstile.history.messages import Message
 from turnstile.history.template import Probe
@@ -68,7 +67,7 @@ async def read_layout(probe: Probe, vocabulary: Vocabulary, eos: Collection[str]
     opening, header, after, _, after_2, _ = words
     reader = _Reader(vocabulary, eos, opening, header)
     # Only what follows every reply counts: some templates number their rounds.
-    layout = reader.read(commonprefix([after, after_2]), finished.partition(_REPLY)[2])
+    layout = reader.read(_shared_start(after, after_2), finished.partition(_REPLY)[2])
     stop = await _tool_call_stop(probe, reader, layout)
     return replace(layout, stops=(*layout.stops, stop)) if stop else layout
 
@@ -86,7 +85,9 @@ class _Reader:
 
     def _find(self, text: str) -> list[re.Match[str]]:
         added = self.vocabulary.added.values()
-        tokens = [token for token in added if token in text and token.strip().strip("▁") and not token.isalnum()]
+        tokens = [
+            token for token in added if token in text and token.strip().strip("▁") and not token.isalnum()
+        ]
         tokens.sort(key=len, reverse=True)
         return list(re.finditer("|".join([*map(re.escape, tokens), *_MARKER_SHAPES]), text))
 
@@ -140,6 +141,12 @@ def _plain(after: str, last: str) -> Layout:
     # Models are loose about blank lines, but the words alone could stand in the middle of a sentence.
     stops = (stop, "\n" + words) if "\n" in space else (stop,)
     return Layout(stops, _through(after, len(stop)), words, (stop,)) if terminated else Layout(stops, space)
+
+
+def _shared_start(one: str, other: str) -> str:
+    return "".join(
+        char for char, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    )
 
 
 def _through(text: str, end: int) -> str:

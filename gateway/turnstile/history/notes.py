@@ -20,6 +20,8 @@ class Sample:
     """The ids that history holds without the stop word, and with it."""
     last_token: int | None
     """The token with which the model ended its turn, if it did."""
+    dropped: int = 0
+    """How many of the oldest turns its prompt had left out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +37,12 @@ class Notes(Protocol):
     async def ids(self, key: str) -> list[int] | None:
         """The ids of a turn that `find` has returned with a sample; None if they have expired since."""
 
+    async def write(self, key: str, note: Note, ids: list[int]) -> None: ...
 
-def note_of(reply: Reply, text: str, prompt_length: int, profile: Profile, fingerprint: str | None) -> Note:
+
+def note_of(
+    reply: Reply, text: str, prompt_length: int, profile: Profile, fingerprint: str | None, dropped: int = 0
+) -> Note:
     """`text` is what the client saw. Without a `fingerprint`, the ids are not noted."""
     assert reply.ending is not None
     word = reply.hidden_stop
@@ -53,5 +59,6 @@ def note_of(reply: Reply, text: str, prompt_length: int, profile: Profile, finge
             Prefix(prompt_length + shown.tokens, shown.rest),
             Prefix(prompt_length + kept.tokens, kept.rest),
             reply.tokens[-1] if ended else None,
+            dropped,
         ),
     )

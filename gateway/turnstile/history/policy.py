@@ -36,6 +36,7 @@ class Fallback(StrEnum):
     NO_NOTE = "no_note"
     CHANGED = "changed"
     TEMPLATE = "template"
+    TRUNCATED = "truncated"
     CONFLICT = "conflict"
     MEDIA = "media"
     NO_TEXT_TEMPLATE = "no_text_template"
@@ -75,7 +76,7 @@ class Policy:
         """As much of this policy as `obstacle` leaves possible."""
         blocked: set[StopWords | Tokens] = {StopWords.KEEP, Tokens.SAMPLED}
         if obstacle is Fallback.CONFLICT:
-            pair = {StopWords.DROP, Tokens.SAMPLED}
+            pair: set[StopWords | Tokens] = {StopWords.DROP, Tokens.SAMPLED}
             blocked = pair - self.asked if pair == {self.stop_words, self.tokens} else set()
         elif obstacle in (Fallback.MEDIA, Fallback.NO_TEXT_TEMPLATE):
             blocked.add(StopWords.DROP)

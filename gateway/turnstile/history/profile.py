@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import date
 from functools import cached_property
 from typing import Any, Protocol
@@ -62,8 +62,33 @@ class Profile:
             tuple(marker.text for marker in self.end_of_turn if marker.id is None),
         )
 
-    def source_of(self, fact: str) -> str:
-        return SETTINGS if fact in self.overridden else TEMPLATE
+    def as_dict(self) -> dict[str, Any]:
+        """Each fact with its source."""
+        return {
+            "end_of_turn": [asdict(marker) for marker in self.end_of_turn],
+            **{
+                fact: {
+                    "value": getattr(self, fact),
+                    "source": SETTINGS if fact in self.overridden else TEMPLATE,
+                }
+                for fact in FACTS
+            },
+            "doubts": self.doubts,
+        }
+
+    def summary(self) -> list[str]:
+        """A few lines for a log."""
+        ends = [
+            f"{marker.text!r} ({'spelled out' if marker.id is None else f'id {marker.id}'}; "
+            f"{', '.join(marker.sources)})"
+            for marker in self.end_of_turn
+        ]
+        rewrites = [fact.replace("_", " ") for fact in FACTS[2:] if getattr(self, fact)]
+        return [
+            f"A turn ends at {' or '.join(ends) or 'the token budget only'}.",
+            f"History closes a reply with {self.closer!r}: {'an' if self.keeps_eos else 'no'} EOS.",
+            f"The template {', '.join(rewrites) or 'leaves earlier turns as they were'}.",
+        ]
 
     def without_leftovers(self, text: str) -> tuple[str, int]:
         """`text` without the markers that it ends in, and how many there were."""
@@ -108,7 +133,7 @@ async def derive(
     leftovers = {*sources, *layout.markers, *filter(_END_OF_TEXT.search, vocabulary.special.values())}
     given = {fact: value for fact in FACTS if (value := getattr(overrides, fact)) is not None}
     closer = _closer(layout, list(named), overrides)
-    facts = {"closer": closer, "keeps_eos": any(text in closer for text in named)}
+    facts: dict[str, Any] = {"closer": closer, "keeps_eos": any(text in closer for text in named)}
     return Profile(
         end_of_turn=tuple(Marker(text, vocabulary.id_of(text), tuple(by)) for text, by in sources.items()),
         layout=layout,

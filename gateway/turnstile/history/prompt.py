@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from turnstile.history import closers, sampled
+from turnstile.history import closers, sampled, truncation
 from turnstile.history.messages import Message, ending_of, with_ending
 from turnstile.history.notes import Note, Notes
 from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
 from turnstile.history.profile import Profile
 from turnstile.history.template import Template
 from turnstile.history.transcript import reply_keys
+from turnstile.history.truncation import Window
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,8 @@ class Prompt:
     text: str | None = None
     ids: list[int] | None = None
     fallback: Fallback | None = None
+    dropped: int = 0
+    """How many of the oldest turns were left out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +47,17 @@ def repair(messages: Sequence[Message], profile: Profile) -> tuple[list[Message]
 
 
 async def build(
-    messages: Sequence[Message], policy: Policy, profile: Profile, template: Template, memory: Memory | None
+    messages: Sequence[Message],
+    policy: Policy,
+    profile: Profile,
+    template: Template,
+    memory: Memory | None = None,
+    window: Window | None = None,
 ) -> Prompt:
-    """`messages` have been through `repair`. A policy that needs notes needs a `memory`."""
+    """`messages` have been through `repair`. A policy that needs notes needs a `memory`.
+
+    With a `window`, the oldest turns are dropped until the rest fit it.
+    """
     fallback = None
     if memory and (replies := reply_keys(memory.scope, messages)):
         notes = await memory.notes.find(list(replies))
@@ -55,16 +66,18 @@ async def build(
             if len(notes) < len(replies):
                 fallback = Fallback.NO_NOTE
         if policy.tokens is Tokens.SAMPLED:
-            ids, obstacle = await _sampled_ids(messages, replies, notes, policy, profile, template, memory)
-            if ids is not None:
-                return Prompt(messages, ids=ids, fallback=obstacle)
-            fallback = obstacle
+            extended = await _extend(messages, replies, notes, policy, profile, template, memory)
+            if extended.ids is not None and not (window and len(extended.ids) > window.room):
+                return extended
+            fallback = extended.fallback if extended.ids is None else Fallback.TRUNCATED
 
-    closer = closers.closer_under(policy.stop_words, profile)
+    closer, dropped = closers.closer_under(policy.stop_words, profile), 0
+    if window:
+        messages, dropped = await truncation.fit(messages, window, template)
     if closer == profile.layout.closer:
-        return Prompt(messages, fallback=fallback)
+        return Prompt(messages, fallback=fallback, dropped=dropped)
     text = await closers.render(template, messages, profile, closer)
-    return Prompt(messages, text=text, fallback=Fallback.TEMPLATE if text is None else fallback)
+    return Prompt(messages, text, fallback=Fallback.TEMPLATE if text is None else fallback, dropped=dropped)
 
 
 def _with_stop_words(
@@ -78,7 +91,7 @@ def _with_stop_words(
     return kept
 
 
-async def _sampled_ids(
+async def _extend(
     messages: Sequence[Message],
     replies: dict[str, range],
     notes: dict[str, Note],
@@ -86,7 +99,7 @@ async def _sampled_ids(
     profile: Profile,
     template: Template,
     memory: Memory,
-) -> tuple[list[int] | None, Fallback | None]:
+) -> Prompt:
     """Branch from the last reply whose ids are known. If that is not the very last, say why too."""
     obstacle = None
     for key, reply in reversed(replies.items()):
@@ -96,10 +109,11 @@ async def _sampled_ids(
             continue
         ids = await memory.notes.ids(key)
         if ids is None:
-            return None, Fallback.NO_NOTE
+            return Prompt(messages, fallback=Fallback.NO_NOTE)
         after = await sampled.text_after(template, messages, reply, profile, sample.last_token)
         if after is None:
-            return None, Fallback.TEMPLATE
+            return Prompt(messages, fallback=Fallback.TEMPLATE)
         prefix = sample.kept if policy.stop_words is StopWords.KEEP else sample.shown
-        return ids[: prefix.tokens] + await sampled.encode_continuation(template, prefix.rest + after), obstacle
-    return None, obstacle
+        new = await sampled.encode_continuation(template, prefix.rest + after)
+        return Prompt(messages, ids=ids[: prefix.tokens] + new, fallback=obstacle, dropped=sample.dropped)
+    return Prompt(messages, fallback=obstacle)

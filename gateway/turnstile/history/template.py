@@ -16,11 +16,15 @@ class Template(Protocol):
     @property
     def continues(self) -> bool: ...
 
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two requests only if the same messages give them the same ids."""
+
     async def render(self, messages: Sequence[Message]) -> str | None:
         """The prompt for these messages, or None if the template refuses them."""
 
     async def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with no BOS or EOS added."""
+        """The ids of `text`, with no BOS or EOS added. Raises `ContextFull` if it is far too long."""
 
 
 class Probe(Protocol):

@@ -96,7 +96,9 @@ class Pattern:
             case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN":
                 self._charge(len(then) + (len(argument) - 1 if op == "IN" else 0))
                 return (_State(then, accepts=_character(op, argument, flags)),)
-        raise PatternError("uses a look-around, a back-reference or an atomic group, which have no fixed cost")
+        raise PatternError(
+            "uses a look-around, a back-reference or an atomic group, which have no fixed cost"
+        )
 
     def _union(self, entries: Iterable[tuple[_State, ...]]) -> tuple[_State, ...]:
         return tuple(dict.fromkeys(state for entry in entries for state in entry))

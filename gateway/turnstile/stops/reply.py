@@ -74,11 +74,12 @@ class Reply:
             self._end_on(token, text, Ending(Cause.STOP, token))
         elif engine_stopped or (armed and token in self._plan.end.ids):
             self._end_on(token, text, Ending(Cause.END_OF_TURN))
-        elif not self._read(token, text, answer, armed) and self._guard:
-            if self._guard.feed(token, text) and armed:
-                self.looped, self._guard = True, None
-                if self._cut_loops:
-                    self.ending = Ending(Cause.LOOP)
+        elif self._read(token, text, answer, armed):
+            return
+        elif self._guard and self._guard.feed(token, text) and armed:
+            self.looped, self._guard = True, None
+            if self._cut_loops:
+                self.ending = Ending(Cause.LOOP)
 
     def _read(self, token: int, text: str, answer: int | None, armed: bool) -> bool:
         """Feed one token to the matcher. True if that ended the reply."""

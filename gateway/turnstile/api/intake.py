@@ -1,0 +1,121 @@
+"""The middleware through which every request with a body passes."""
+
+import asyncio
+import json
+from typing import Any
+
+from starlette._utils import get_route_path  # What vLLM's own check of API keys goes by.
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from turnstile.api.body import parse_json, read_body
+from turnstile.api.connection import Connection
+from turnstile.api.errors import error_response
+from turnstile.api.options import check_counts, take_options
+from turnstile.api.owners import owner_of
+from turnstile.errors import Refusal, Unavailable
+from turnstile.gateway import Gateway
+from turnstile.inflight.turn import Api, Turn
+
+APIS = {
+    "/v1/chat/completions": Api.CHAT,
+    "/v1/chat/completions/batch": Api.BATCH,
+    "/v1/completions": Api.COMPLETIONS,
+    "/v1/responses": Api.RESPONSES,
+    "/v1/messages": Api.MESSAGES,
+    "/v1/messages/count_tokens": Api.TOKENS,
+    "/tokenize": Api.TOKENS,
+}
+
+_LARGE = 2**20
+
+
+class Intake:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Audio arrives as an upload, for which vLLM has a limit of its own.
+        if (
+            scope["type"] != "http"
+            or scope["method"] != "POST"
+            or get_route_path(scope).startswith("/v1/audio/")
+        ):
+            return await self._app(scope, receive, send)
+        gateway: Gateway = scope["app"].state.turnstile
+        path, headers = get_route_path(scope), Headers(scope=scope)
+        raw = None
+        try:
+            raw = await read_body(headers, receive, gateway.settings)
+            # While draining, what is live can still be cancelled.
+            if gateway.inflight.draining and not path.endswith("/cancel"):
+                raise Unavailable("This server is shutting down.")
+            await self._admit(gateway, path, raw, scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Refusal as refusal:
+            close = raw is None or gateway.inflight.draining
+            await error_response(refusal, path, close=close)(scope, receive, send)
+        return None
+
+    async def _admit(
+        self, gateway: Gateway, path: str, raw: bytes, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        headers = Headers(scope=scope)
+        kind, _, parameters = headers.get("content-type", "").lower().partition(";")
+        if not raw or (kind and not kind.strip().endswith("json")):
+            return await self._app(scope, _replaying(raw, receive), send)
+        body = await parse_json(raw, parameters.partition("charset=")[2].strip('" '), gateway.settings)
+        api = _api_of(path, body) if gateway.model.generates else None
+        if api is None:
+            if isinstance(body, dict):
+                check_counts({"messages": body.get("messages")}, 1, gateway.settings)
+            return await self._app(scope, _replaying(raw, receive), send)
+
+        guarded = path.startswith("/v1/")
+        _drop_nulls(body)
+        options = take_options(body, api, gateway, guarded=guarded)
+        owner = owner_of(headers, gateway) if guarded else None
+        turn = Turn(api, owner, options, headers.get("x-request-id"), scope.setdefault("state", {}))
+        connection = Connection(gateway, turn, scope, receive, send)
+        async with gateway.serving(turn), connection.watched():
+            rewritten = await _serialised(body, large=len(raw) > _LARGE)
+            MutableHeaders(scope=scope)["content-length"] = str(len(rewritten))
+            await self._app(scope, _replaying(rewritten, connection.receive), connection.send)
+        return None
+
+
+def _api_of(path: str, body: object) -> Api | None:
+    if not isinstance(body, dict):
+        return None
+    if path == "/invocations":
+        return Api.CHAT if "messages" in body else Api.COMPLETIONS if "prompt" in body else None
+    return APIS.get(path)
+
+
+def _drop_nulls(body: dict[str, Any]) -> None:
+    """Many clients write null for a field that they leave out, and vLLM takes that for only some."""
+    for name in [name for name, value in body.items() if value is None]:
+        if name != "max_tokens":  # On completions, null is how to ask for no limit.
+            del body[name]
+
+
+async def _serialised(body: object, *, large: bool) -> bytes:
+    """Parsing, writing and vLLM's parsing each take a while on a large body, so others get a turn between."""
+    if large:
+        await asyncio.sleep(0.001)
+    raw = json.dumps(body).encode()
+    if large:
+        await asyncio.sleep(0.001)
+    return raw
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Gives the body once, and then listens to the client again, or vLLM would miss a disconnect."""
+    unread = [body]
+
+    async def replay() -> Message:
+        return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+    return replay

@@ -1,0 +1,5 @@
+"""Turnstile's own routes."""
+
+from turnstile.api.routes import conversations, requests, responses, status
+
+ROUTERS = (status.router, requests.router, conversations.router, responses.router)

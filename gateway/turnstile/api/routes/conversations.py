@@ -1,0 +1,141 @@
+"""OpenAI's Conversations API."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, BeforeValidator, Field
+
+from turnstile.api.routes.dependencies import Owner, TheSessions
+from turnstile.api.routes.pages import Page, index_of, listing
+from turnstile.sessions.entries import items_of
+from turnstile.sessions.items import Item, normalised
+
+router = APIRouter(prefix="/v1/conversations", tags=["conversations"])
+
+_MAX_ITEMS = 100
+
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
+
+
+class TextPart(BaseModel):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
+    text: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+Content = str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+
+
+class _Item(BaseModel):
+    status: Literal["in_progress", "completed", "incomplete"] | None = None
+
+
+class MessageItem(_Item):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class CallItem(_Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class CallOutputItem(_Item):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+class ReasoningItem(_Item):
+    type: Literal["reasoning"]
+    summary: list[TextPart] = []
+    content: list[TextPart] | None = None
+
+
+def _typed(item: object) -> object:
+    return {**item, "type": item.get("type") or "message"} if isinstance(item, dict) else item
+
+
+NewItem = Annotated[
+    MessageItem | CallItem | CallOutputItem | ReasoningItem,
+    Field(discriminator="type"),
+    BeforeValidator(_typed),
+]
+
+
+class NewConversation(BaseModel):
+    items: Annotated[list[NewItem], Field(max_length=_MAX_ITEMS)] | None = None
+    metadata: Metadata | None = None
+
+
+class NewMetadata(BaseModel):
+    metadata: Metadata | None
+
+
+class NewItems(BaseModel):
+    items: Annotated[list[NewItem], Field(min_length=1, max_length=_MAX_ITEMS)]
+
+
+def _stored(items: Iterable[BaseModel]) -> list[Item]:
+    return [normalised(item.model_dump(), "items") for item in items]
+
+
+@router.post("")
+async def create_conversation(
+    sessions: TheSessions, owner: Owner, body: NewConversation | None = None
+) -> Any:
+    body = body or NewConversation()
+    return (await sessions.conversations.create(owner, body.metadata or {}, _stored(body.items or ()))).public
+
+
+@router.get("/{conversation_id}")
+async def retrieve_conversation(conversation_id: str, sessions: TheSessions, owner: Owner) -> Any:
+    return (await sessions.conversations.head(owner, conversation_id)).public
+
+
+@router.post("/{conversation_id}")
+async def update_conversation(
+    conversation_id: str, body: NewMetadata, sessions: TheSessions, owner: Owner
+) -> Any:
+    return (await sessions.conversations.update(owner, conversation_id, body.metadata or {})).public
+
+
+@router.delete("/{conversation_id}")
+async def delete_conversation(conversation_id: str, sessions: TheSessions, owner: Owner) -> Any:
+    await sessions.conversations.delete(owner, conversation_id)
+    return {"id": conversation_id, "object": "conversation.deleted", "deleted": True}
+
+
+@router.post("/{conversation_id}/items")
+async def create_items(conversation_id: str, body: NewItems, sessions: TheSessions, owner: Owner) -> Any:
+    items = _stored(body.items)
+    await sessions.conversations.add_items(owner, conversation_id, items)
+    return listing(items)
+
+
+@router.get("/{conversation_id}/items")
+async def list_items(conversation_id: str, page: Page, sessions: TheSessions, owner: Owner) -> Any:
+    conversation = await sessions.conversations.load(owner, conversation_id)
+    return page.of(items_of(conversation.entries))
+
+
+@router.get("/{conversation_id}/items/{item_id}")
+async def retrieve_item(conversation_id: str, item_id: str, sessions: TheSessions, owner: Owner) -> Any:
+    items = items_of((await sessions.conversations.load(owner, conversation_id)).entries)
+    return items[index_of(items, item_id)]
+
+
+@router.delete("/{conversation_id}/items/{item_id}")
+async def delete_item(conversation_id: str, item_id: str, sessions: TheSessions, owner: Owner) -> Any:
+    return (await sessions.conversations.delete_item(owner, conversation_id, item_id)).public

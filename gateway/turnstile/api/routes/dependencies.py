@@ -1,0 +1,32 @@
+"""What the routes ask FastAPI for. All are coroutines, because it runs a plain function on a thread."""
+
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from turnstile.api.owners import owner_of
+from turnstile.errors import Refusal
+from turnstile.gateway import Gateway
+from turnstile.sessions.session import Sessions
+
+
+async def _gateway(request: Request) -> Gateway:
+    gateway: Gateway = request.app.state.turnstile
+    return gateway
+
+
+TheGateway = Annotated[Gateway, Depends(_gateway)]
+
+
+async def _owner(request: Request, gateway: TheGateway) -> str:
+    return owner_of(request.headers, gateway)
+
+
+async def _sessions(gateway: TheGateway) -> Sessions:
+    if gateway.sessions is None:
+        raise Refusal("This route needs a store, and this server runs without one.")
+    return gateway.sessions
+
+
+Owner = Annotated[str, Depends(_owner)]
+TheSessions = Annotated[Sessions, Depends(_sessions)]

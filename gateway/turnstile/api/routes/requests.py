@@ -1,0 +1,60 @@
+"""A caller's live requests."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from turnstile.api.routes.dependencies import Owner, TheGateway
+from turnstile.inflight.turn import Api
+
+router = APIRouter(prefix="/v1/requests", tags=["turnstile"])
+
+
+class LiveRequest(BaseModel):
+    object: Literal["request"] = "request"
+    id: str | None
+    request_id: str | None
+    api: Api
+    created_at: int
+    prompt_tokens: int
+    generated_tokens: int
+
+
+class LiveRequests(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[LiveRequest]
+
+
+class Cancelled(BaseModel):
+    object: Literal["request"] = "request"
+    id: str
+    cancelled: Literal[True] = True
+
+
+@router.get("")
+async def list_requests(gateway: TheGateway, owner: Owner) -> LiveRequests:
+    """The caller's live requests in this process. `id` is null until the prompt has been built."""
+    return LiveRequests(
+        data=[
+            LiveRequest(
+                id=turn.id,
+                request_id=turn.request_id,
+                api=turn.api,
+                created_at=int(turn.created_at),
+                prompt_tokens=sum(len(choice.prompt) for choice in turn.choices if choice.index == 0),
+                generated_tokens=sum(len(choice.reply.tokens) for choice in turn.choices),
+            )
+            for turn in gateway.inflight
+            if turn.owner == owner and turn.cancellable
+        ]
+    )
+
+
+@router.post(
+    "/{request_id:path}/cancel", responses={404: {"description": "The caller has no such live request."}}
+)
+async def cancel_request(request_id: str, gateway: TheGateway, owner: Owner) -> Cancelled:
+    """Cancel by the reply's id, or by the `X-Request-Id` that the request was sent with."""
+    await gateway.cancels.cancel(owner, request_id)
+    return Cancelled(id=request_id)

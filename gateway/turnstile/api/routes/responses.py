@@ -1,0 +1,50 @@
+"""Stored responses. These routes take the place of vLLM's own, whose store knows no owners."""
+
+from typing import Any
+
+from fastapi import APIRouter
+
+from turnstile.api.routes.dependencies import Owner, TheGateway, TheSessions
+from turnstile.api.routes.pages import Page
+from turnstile.errors import NotFound, Refusal
+from turnstile.sessions.responses import RUNNING
+
+router = APIRouter(prefix="/v1/responses/{response_id}", tags=["responses"])
+
+
+@router.get("")
+async def retrieve_response(
+    response_id: str, sessions: TheSessions, owner: Owner, stream: bool = False
+) -> Any:
+    if stream:
+        raise Refusal(
+            "A response's events are not stored, so its stream cannot be resumed; poll it.", "stream"
+        )
+    return await sessions.responses.get(owner, response_id)
+
+
+@router.delete("")
+async def delete_response(response_id: str, gateway: TheGateway, sessions: TheSessions, owner: Owner) -> Any:
+    if (await sessions.responses.get(owner, response_id))["status"] in RUNNING:
+        await cancel_response(response_id, gateway, owner)
+    await sessions.responses.delete(owner, response_id)
+    return {"id": response_id, "object": "response.deleted", "deleted": True}
+
+
+@router.get("/input_items")
+async def list_input_items(response_id: str, page: Page, sessions: TheSessions, owner: Owner) -> Any:
+    return page.of(await sessions.responses.inputs(owner, response_id))
+
+
+@router.post("/cancel")
+async def cancel_response(response_id: str, gateway: TheGateway, owner: Owner) -> Any:
+    """Cancel a response, in the background or not. One that has ended already is returned as it is."""
+    try:
+        response = await gateway.cancels.cancel(owner, response_id)
+    except NotFound:
+        response = None
+    if response:
+        return {**response, "status": "cancelled"} if response["status"] in RUNNING else response
+    if gateway.sessions is None:
+        raise NotFound("response")
+    return await gateway.sessions.responses.get(owner, response_id)

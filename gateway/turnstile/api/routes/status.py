@@ -1,0 +1,36 @@
+"""Whether this server should get traffic, and what it derived about its model."""
+
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse
+
+from turnstile.api.routes.dependencies import TheGateway
+
+router = APIRouter(tags=["turnstile"])
+
+
+@router.get("/ready", responses={503: {"description": "Draining, or the engine is stuck or dead."}})
+async def ready(gateway: TheGateway) -> JSONResponse:
+    trouble = "draining" if gateway.inflight.draining else gateway.engine_trouble()
+    return JSONResponse({"status": trouble or "ready"}, 503 if trouble else 200)
+
+
+@router.get("/live", responses={503: {"description": "The engine is stuck or dead."}})
+async def live(gateway: TheGateway) -> JSONResponse:
+    """Whether a restart would help. A server that is draining is going down by itself."""
+    trouble = None if gateway.inflight.draining else gateway.engine_trouble()
+    return JSONResponse({"status": trouble or "live"}, 503 if trouble else 200)
+
+
+@router.get("/v1/turnstile/profile")
+async def profile(gateway: TheGateway) -> dict[str, Any]:
+    """The stops and history rules derived for this model, and where each came from."""
+    settings = gateway.settings
+    return {
+        "object": "turnstile.profile",
+        "model": gateway.model.source,
+        **gateway.model.profile.as_dict(),
+        "history": settings.history.model_dump(),
+        "default_stops": settings.model_dump(include={"stop", "stop_regex", "stop_token_ids"}),
+    }

@@ -1,0 +1,1 @@
+"""Live requests: finding, cancelling, timing out and draining them."""

@@ -1,0 +1,22 @@
+"""The served model, as far as the gateway needs to know it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from turnstile.history.profile import Profile
+from turnstile.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    names: Collection[str]
+    """The names that requests may call it by; any other is a LoRA adapter's."""
+    source: str
+    """The hub name or folder that it was loaded from."""
+    vocabulary: Vocabulary
+    profile: Profile
+    generates: bool = False
+    has_text_template: bool = False
+    """False where vLLM builds the prompt's ids without going through a text."""
+    can_truncate: bool = False
+    bans_repeated_ngrams: bool = False

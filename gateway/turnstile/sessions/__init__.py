@@ -1,0 +1,1 @@
+"""What outlives a request: conversations, responses and notes, and the stores that hold them."""

@@ -1,0 +1,131 @@
+"""Items, the form in which turns are stored: OpenAI's Responses items, to and from chat messages."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from turnstile.errors import Refusal
+from turnstile.history.messages import Message, is_text, parts_of, text_of
+from turnstile.sessions.codec import new_id
+
+Item = dict[str, Any]
+
+_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
+
+
+def normalised(item: Mapping[str, Any], field: str) -> Item:
+    """An input item in full, as the API lists it, under a new id."""
+    kind = item.get("type") or "message"
+    if kind == "item_reference" or (kind == "message" and "role" not in item):
+        raise Refusal("A stored item must be given in full, and not by reference.", field)
+    full = {key: value for key, value in item.items() if value is not None}
+    full |= {"type": kind, "id": new_id(_ID_PREFIXES.get(kind, "item"))}
+    full.setdefault("status", "completed")
+    if kind == "message":
+        full["content"] = [_stored_part(part, item["role"], field) for part in parts_of(item)]
+    elif kind == "reasoning":
+        full.setdefault("summary", [])
+    return full
+
+
+def _stored_part(part: Mapping[str, Any], role: str, field: str) -> dict[str, Any]:
+    if is_text(part):
+        if role == "assistant":
+            return {"type": "output_text", "text": part["text"], "annotations": []}
+        return {"type": "input_text", "text": part["text"]}
+    match part:
+        case {"type": "image_url", "image_url": {"url": url} as image}:
+            return {"type": "input_image", "image_url": url, "detail": image.get("detail") or "auto"}
+        case {"type": "input_image", "image_url": str()}:
+            return {"detail": "auto", **part}
+        case {"type": "refusal" | "input_file"}:
+            return dict(part)
+    raise Refusal("Only text, images given by URL and files can be stored.", field)
+
+
+def from_messages(messages: Iterable[Message]) -> list[Item]:
+    items: list[Mapping[str, Any]] = []
+    for message in messages:
+        role, calls = message.get("role"), message.get("tool_calls") or ()
+        if role == "tool":
+            parts = [_stored_part(part, role, "messages") for part in parts_of(message)]
+            output = parts if isinstance(message.get("content"), list) else text_of(message)
+            items.append(
+                {"type": "function_call_output", "call_id": message.get("tool_call_id"), "output": output}
+            )
+            continue
+        if role not in ("system", "developer", "user", "assistant"):
+            raise Refusal(
+                "Only system, developer, user, assistant and tool messages can be stored.", "messages"
+            )
+        if reasoning := message.get("reasoning"):
+            items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": reasoning}]})
+        if message.get("content") or not calls:
+            items.append({"role": role, "content": message.get("content") or "", "name": message.get("name")})
+        for call in calls:
+            if "function" not in call:
+                raise Refusal("Only calls of functions can be stored.", "messages")
+            items.append({"type": "function_call", "call_id": call.get("id"), **call["function"]})
+    return [normalised(item, "messages") for item in items]
+
+
+def to_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
+    """A reply's reasoning, text and calls are separate items, and become one message again."""
+    messages: list[dict[str, Any]] = []
+
+    def reply(*unless_it_has: str) -> dict[str, Any]:
+        last = messages[-1] if messages else {}
+        if last.get("role") != "assistant" or any(last.get(key) is not None for key in unless_it_has):
+            messages.append({"role": "assistant", "content": None})
+        return messages[-1]
+
+    for item in items:
+        match item["type"]:
+            case "message":
+                message = {"role": item["role"], "content": _chat_content(item["content"])}
+                message |= {"name": item["name"]} if "name" in item else {}
+                if item["role"] == "assistant":
+                    reply("content").update(message)
+                else:
+                    messages.append(message)
+            case "reasoning":
+                text = "".join(part["text"] for part in item.get("content") or item["summary"])
+                reply("content", "reasoning", "tool_calls")["reasoning"] = text
+            case "function_call":
+                function = {"name": item["name"], "arguments": item["arguments"]}
+                call = {"id": item["call_id"], "type": "function", "function": function}
+                reply().setdefault("tool_calls", []).append(call)
+            case "function_call_output":
+                content = _chat_content(item["output"])
+                messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
+            case other:
+                raise Refusal(
+                    f"This conversation holds a {other} item, which only the Responses API can read.",
+                    "conversation",
+                )
+    return messages
+
+
+def _chat_content(parts: str | Sequence[Mapping[str, Any]]) -> str | list[Mapping[str, Any]]:
+    if isinstance(parts, str):
+        return parts
+    if len(parts) == 1 and is_text(parts[0]):
+        return str(parts[0]["text"])
+    return [_chat_part(part) for part in parts]
+
+
+def _chat_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
+    if part["type"] == "input_image":
+        return {"type": "image_url", "image_url": {"url": part["image_url"], "detail": part["detail"]}}
+    return {"type": "text", "text": part["text"]} if is_text(part) else part
+
+
+def joined(items: Iterable[Item]) -> list[Item]:
+    """The items as a client sees them. A reply's continuation is stored under that reply's id."""
+    whole: list[Item] = []
+    for item in items:
+        if whole and whole[-1]["id"] == item["id"]:
+            part = _stored_part({"text": text_of(whole[-1]) + text_of(item)}, "assistant", "")
+            whole[-1] = {**item, "content": [part]}
+        else:
+            whole.append(item)
+    return whole

@@ -1,0 +1,83 @@
+"""A store holds folders of named values. A folder expires as a whole, and a write is all or nothing."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from turnstile import metrics
+from turnstile.errors import StartError, Unavailable
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+"""The version of everything stored: the tables or keys, and the values in them."""
+
+TIMEOUT = 2.0
+"""Seconds after which a store that does not answer counts as down."""
+
+SLACK = 1.01
+"""A folder lives this much longer than asked, so that most renewals find nothing to write."""
+
+Place = tuple[str, str]
+"""A folder, and a name in it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """What to do to one folder, in the order of the fields. With only a `ttl`, it renews one that exists."""
+
+    folder: str
+    clear: bool = False
+    remove: Collection[str] = ()
+    put: Mapping[str, bytes] = field(default_factory=dict)
+    ttl: float = 0
+    """The folder lives for at least this many seconds more."""
+
+
+class Store(Protocol):
+    """Reads and writes raise `Unavailable` while the store is down, and work again once it is back."""
+
+    location: str
+    """Where it is, fit for a log: without a password."""
+
+    async def open(self) -> None: ...
+
+    async def read(self, places: Sequence[Place]) -> list[bytes | None]: ...
+
+    async def read_folder(self, folder: str) -> dict[str, bytes]: ...
+
+    async def write(
+        self, changes: Sequence[Change], expect: Mapping[Place, bytes | None] | None = None
+    ) -> bool:
+        """Apply all the changes if each place in `expect` holds that value, and otherwise none."""
+
+    async def close(self) -> None: ...
+
+
+class Health:
+    """Counts every failure, but logs only when the store goes down or comes back."""
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._down = False
+
+    def failed(self, error: Exception) -> Unavailable:
+        metrics.store_errors.inc()
+        if not self._down:
+            logger.error("The store at %s is unavailable: %r", self._location, error)
+        self._down = True
+        return Unavailable("The conversation store is unavailable; try again shortly.")
+
+    def worked(self) -> None:
+        if self._down:
+            logger.info("The store at %s is back.", self._location)
+        self._down = False
+
+
+def check_format(found: int, location: str) -> None:
+    if found > FORMAT:
+        raise StartError(
+            f"The store at {location} has format {found}, but this release reads only up to {FORMAT}; "
+            "upgrade Turnstile or name another store."
+        )

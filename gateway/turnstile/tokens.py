@@ -1,0 +1,73 @@
+"""Tokenizing only what is new in a prompt.
+
+A tokenizer first splits its input at control tokens, and then works on each stretch alone. So a
+prompt cut just before such a token has the ids of its pieces, end to end, and the pieces of earlier
+turns can come from a cache.
+"""
+
+import re
+import sys
+from array import array
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
+from itertools import product
+
+from cachetools import LRUCache
+
+Encode = Callable[[str], Awaitable[list[int]]]
+
+_ENTRY_OVERHEAD = 300
+_AWKWARD = ("", " ", "\n", "a", " a ", "\n\né", "<")
+
+
+def cannot_overlap(token: str, added: Collection[str]) -> bool:
+    """Whether `token` is read as itself wherever it is spelled, and never as part of another added token."""
+    openings = tuple(token[:length] for length in range(1, len(token)))
+    return not token[0].isspace() and not any(
+        (token in other and other != token) or other.endswith(openings) for other in added
+    )
+
+
+class PieceCache:
+    """`cuts` are the tokens to cut before, with their ids. It holds at most about `size` bytes."""
+
+    def __init__(self, cuts: Mapping[str, int], encode: Encode, size: int) -> None:
+        self._cuts = cuts
+        self._encode = encode
+        self._cut_ids = frozenset(cuts.values())
+        self._cut = re.compile("|".join(map(re.escape, cuts)))
+        self._pieces: LRUCache[tuple[Hashable, str], tuple[int, array[int]]] = LRUCache(
+            size, lambda entry: entry[0]
+        )
+
+    async def encode(self, text: str, owner: Hashable) -> list[int]:
+        """An `owner` hits only what it put in, so that timing tells it nothing of another's text."""
+        starts = [0, *(cut.start() for cut in self._cut.finditer(text, 1))]
+        pieces = [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
+        known = {piece: entry[1] for piece in pieces if (entry := self._pieces.get((owner, piece)))}
+        if new := [piece for piece in dict.fromkeys(pieces) if piece not in known]:
+            encoded = self._split(await self._encode("".join(new)))
+            if len(encoded) != len(new):
+                return await self._encode(text)  # Some text came out as a cut token, as an unknown word can.
+            for piece, ids in zip(new, encoded, strict=True):
+                known[piece] = ids
+                if (size := sys.getsizeof(piece) + 4 * len(ids) + _ENTRY_OVERHEAD) <= self._pieces.maxsize:
+                    self._pieces[owner, piece] = size, ids
+        whole = array("I")
+        for piece in pieces:
+            whole += known[piece]
+        return whole.tolist()
+
+    def _split(self, ids: list[int]) -> list["array[int]"]:
+        starts = [0, *(at for at, token in enumerate(ids) if at and token in self._cut_ids)]
+        return [
+            array("I", ids[start:end]) for start, end in zip(starts, [*starts[1:], len(ids)], strict=True)
+        ]
+
+    async def is_exact(self) -> bool:
+        """Try the tokenizer on the texts around a cut that are most likely to merge across it."""
+        for cut, before, after in product(self._cuts, _AWKWARD, _AWKWARD):
+            pieces = [before, f"{cut}{after}", f"{cut}{before}"]
+            apart = [token for piece in pieces if piece for token in await self._encode(piece)]
+            if apart != await self._encode("".join(pieces)) or apart.count(self._cuts[cut]) != 2:
+                return False
+        return True

@@ -1,0 +1,148 @@
+"""The hooks at which a turn enters the engine, and each of its choices gets a `Reply`."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm import envs
+from vllm.reasoning import ReasoningParser
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
+
+from turnstile.gateway import Gateway
+from turnstile.inflight.turn import Choice, Turn, current_turn
+from turnstile.stops.loops import LoopGuard
+from turnstile.stops.matcher import Plan
+from turnstile.stops.reply import Reply
+from turnstile.stops.spec import EndOfTurn
+from turnstile_vllm import checkpoint
+from turnstile_vllm.outputs import ReplyText
+from turnstile_vllm.reasoning import ParsedReasoning
+from turnstile_vllm.seams import wrap
+
+
+@dataclass(frozen=True, slots=True)
+class _Entering:
+    """One prompt of a turn, on its way from the engine's `add_request` to the output processor's."""
+
+    turn: Turn
+    plan: Plan
+    params: SamplingParams
+    new_parser: Callable[[], ReasoningParser] | None
+    choices: list[Choice]
+
+
+_entering: ContextVar[_Entering | None] = ContextVar("turnstile_entering", default=None)
+
+
+class Admission:
+    def __init__(self, engine: AsyncLLM, gateway: Gateway, parser: type[ReasoningParser] | None) -> None:
+        self._engine = engine
+        self._gateway = gateway
+        self._parser = parser
+        eos = checkpoint.read_eos(engine.renderer.tokenizer, engine.model_config)
+        self._eos = frozenset([*eos["tokenizer"], *eos["generation_config"]])
+        wrap(engine, "add_request", self._add_request)
+        wrap(engine.output_processor, "add_request", self._add_choice)
+
+    async def _add_request(
+        self, add: Callable[..., Awaitable[Any]], request_id: str, prompt: Any, params: Any, **others: Any
+    ) -> Any:
+        turn = current_turn.get()
+        if turn is None or not turn.cancellable or not isinstance(params, SamplingParams):
+            return await add(request_id, prompt, params, **others)
+        if metadata := turn.state.get("request_metadata"):
+            turn.id = metadata.request_id
+        entering = self._prepare(turn, params, others.get("reasoning_parser_kwargs"))
+        token = _entering.set(entering)
+        try:
+            return await add(request_id, prompt, entering.params, **others)
+        finally:
+            _entering.reset(token)
+            for choice in entering.choices:
+                choice.admitted = True
+            if turn.aborted:
+                self._gateway.inflight.cut(turn, turn.aborted)
+
+    def _prepare(
+        self, turn: Turn, params: SamplingParams, parser_arguments: dict[str, Any] | None
+    ) -> _Entering:
+        options, vocabulary = turn.options, self._gateway.model.vocabulary
+        end = turn.profile.end if turn.profile and not params.ignore_eos else EndOfTurn()
+        # The caller's stops were taken out of the request, so any that it has now are the model's.
+        end = EndOfTurn(end.ids.union(params.stop_token_ids or ()), (*end.texts, *(params.stop or ())))
+        stops = replace(options.stops, include=options.stops.include or params.include_stop_str_in_output)
+
+        new_parser, reasoning_end, engine_ids = None, None, stops.ids
+        if stops and not stops.in_reasoning and (parser := self._parser) and parser_arguments is not None:
+
+            def new_parser() -> ReasoningParser:
+                engine = self._engine
+                return parser(
+                    engine.renderer.get_tokenizer(), model_config=engine.model_config, **parser_arguments
+                )
+
+            reasoning_end = new_parser().reasoning_end_str
+            engine_ids = tuple(token for token in stops.ids if token == vocabulary.id_of(reasoning_end or ""))
+
+        # Grammars and `min_tokens` mask all the stop ids; the engine stops only on those that cannot wait.
+        # Whatever is past its cap, the `Reply` still sees.
+        masked = list(dict.fromkeys([*end.ids, *stops.ids]))[: envs.VLLM_MAX_STOP_TOKEN_IDS - len(self._eos)]
+        params = params.clone()
+        params.stop_token_ids = [token for token in masked if token in end.ids or token in engine_ids]
+        params._all_stop_token_ids = params.all_stop_token_ids.union(masked)  # It has no setter.
+        if options.no_repeat_ngram_size:
+            params.extra_args = {
+                **(params.extra_args or {}),
+                "no_repeat_ngram_size": options.no_repeat_ngram_size,
+            }
+        return _Entering(turn, Plan(stops, end, vocabulary, reasoning_end), params, new_parser, [])
+
+    def _add_choice(
+        self, add: Callable[..., None], request: EngineCoreRequest, *args: Any, **kwargs: Any
+    ) -> None:
+        add(request, *args, **kwargs)
+        if (entering := _entering.get()) is None:
+            return
+        state = self._engine.output_processor.request_states[request.request_id]
+        assert state.queue is not None
+        prompt = request.prompt_token_ids or ()
+        reply = self._reply(entering, _decoder(state.detokenizer), prompt)
+        choice = Choice(state.request_index, prompt, reply, request.request_id, state.queue.request_id)
+        state.detokenizer = ReplyText(entering.turn, choice)
+        entering.choices.append(choice)
+        entering.turn.choices.append(choice)
+
+    def _reply(self, entering: _Entering, decode: Callable[[int], str], prompt: Sequence[int]) -> Reply:
+        settings, params, asked = self._gateway.settings, entering.params, entering.turn.options.loop_guard
+        unasked = (
+            settings.loop_guard != "off" and not params.ignore_eos and params.repetition_detection is None
+        )
+        reasoning = None
+        if entering.new_parser:
+            reasoning = ParsedReasoning(entering.new_parser(), prompt, entering.plan.vocabulary.added)
+        return Reply(
+            entering.plan,
+            decode,
+            min_tokens=params.min_tokens,
+            shows_special=not params.skip_special_tokens,
+            reasoning=reasoning,
+            guard=LoopGuard(settings.loop_rule) if (unasked if asked is None else asked) else None,
+            cut_loops=bool(asked) or settings.loop_guard == "cut",
+        )
+
+
+def _decoder(detokenizer: object) -> Callable[[int], str]:
+    """vLLM's own decoding, without its matching and holding back."""
+    if not isinstance(detokenizer, BaseIncrementalDetokenizer):
+        return lambda token: ""
+    remember, decode_next = detokenizer.token_ids.append, detokenizer.decode_next
+
+    def decode(token: int) -> str:
+        remember(token)
+        return decode_next(token)
+
+    return decode

@@ -1,0 +1,60 @@
+"""The engine's health, and the server's end: draining on SIGTERM, and failing when the engine dies."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+
+from starlette.datastructures import State
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from turnstile.gateway import Gateway
+from turnstile.inflight.watchdog import Watchdog
+from turnstile.settings import Settings
+from turnstile_vllm.command import ENGINE_DIED, SHUTDOWN_MARGIN
+from turnstile_vllm.seams import wrap
+
+
+class Lifecycle:
+    def __init__(self, engine: AsyncLLM, gateway: Gateway, state: State) -> None:
+        self._engine = engine
+        self._gateway = gateway
+        self._state = state
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.current_thread()
+        self._stopping = False
+        self._watchdog = Watchdog(
+            engine.is_paused, engine.output_processor.has_unfinished_requests, gateway.settings.stuck_time
+        )
+        gateway.spawn(self._watchdog.run())
+        gateway.engine_trouble = self._trouble
+        self._loop.add_signal_handler(ENGINE_DIED, self._fail_all)
+        wrap(engine, "shutdown", self._shutdown)
+
+    def _trouble(self) -> str | None:
+        return "dead" if self._engine.errored else "stuck" if self._watchdog.stuck else None
+
+    def _fail_all(self) -> None:
+        self._engine.output_processor.propagate_error(EngineDeadError())
+
+    def _shutdown(self, shutdown: Callable[[float | None], None], timeout: float | None = None) -> None:
+        """On a signal vLLM calls this from a thread, with HTTP still up; and again on its way out."""
+        first, self._stopping = not self._stopping, True
+        died = first and self._engine.errored
+        if first and threading.current_thread() is not self._loop_thread:
+            asyncio.run_coroutine_threadsafe(self._drain(timeout or 0), self._loop).result()
+        shutdown(timeout)
+        if died and threading.current_thread() is self._loop_thread:
+            raise SystemExit("turnstile: The engine died.")  # vLLM would exit with status 0.
+
+    async def _drain(self, shutdown_timeout: float) -> None:
+        # Or a client that is not reading would keep uvicorn, which has no limit by default, waiting for ever.
+        self._state.server.config.timeout_graceful_shutdown = 1
+        await self._gateway.inflight.drain(drain_time(self._gateway.settings, shutdown_timeout))
+        await self._gateway.close()
+
+
+def drain_time(settings: Settings, shutdown_timeout: float) -> float:
+    """What a user gives as --shutdown-timeout is the drain time too, and is never overrun."""
+    allowed = max(shutdown_timeout - SHUTDOWN_MARGIN, shutdown_timeout / 2)
+    return min(settings.drain_time, allowed) if "drain_time" in settings.model_fields_set else allowed

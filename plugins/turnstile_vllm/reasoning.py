@@ -1,0 +1,53 @@
+"""Asking vLLM's reasoning parser where a reply's answer begins."""
+
+from collections.abc import Collection, Sequence
+
+from vllm.reasoning import ReasoningParser
+
+
+class ParsedReasoning:
+    """Runs a parser of its own beside the one that formats the reply, until the reasoning is over.
+
+    Asking only whether reasoning has ended would not do: a model may never open a thought at all.
+    """
+
+    def __init__(self, parser: ReasoningParser, prompt: Sequence[int], markers: Collection[int]) -> None:
+        parser.set_prompt_token_ids(prompt)
+        self._over = self._answering = parser.is_reasoning_end(prompt)
+        if not self._over:
+            parser.adjust_initial_state_from_prompt(prompt)
+        self._parser = parser
+        self._markers = markers
+        self._text = ""
+        self._tokens: list[int] = []
+
+    def answer_in(self, token: int, text: str) -> int | None:
+        if not self._over:
+            return self._ask(token, text)
+        return 0 if self._answering else self._past_blank(text, 0)
+
+    def _ask(self, token: int, text: str) -> int | None:
+        parser, before, known = self._parser, self._text, self._tokens
+        tokens = [*known, token]
+        delta = parser.extract_reasoning_streaming(before, before + text, text, known, tokens, [token])
+        if parser.engine_based_streaming:  # These keep their own state, and are given only what is new.
+            self._over = parser.has_engine_confirmed_reasoning_end()
+        else:
+            self._text, self._tokens = before + text, tokens
+            self._over = parser.is_reasoning_end_streaming(tokens, [token])
+
+        start = max(len(text) - len(delta.content), 0) if delta and delta.content else None
+        if self._over:
+            self._answering = False
+            return None if start is None else self._past_blank(text, start)
+        if start is not None or (delta and delta.reasoning):
+            self._answering = start is not None
+            return start
+        # The parser is holding the text back, or it was a marker.
+        return 0 if self._answering and token not in self._markers else None
+
+    def _past_blank(self, text: str, start: int) -> int | None:
+        """The blank line that follows a thought is not yet the answer."""
+        rest = text[start:].lstrip()
+        self._answering = bool(rest)
+        return len(text) - len(rest) if rest else None

@@ -1,0 +1,110 @@
+"""Turning a turn's prompt into ids: through the piece cache, and not at all if it cannot fit."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from vllm.renderers import BaseRenderer, TokenizeParams
+
+from turnstile.errors import ContextFull
+from turnstile.inflight.turn import Api, Turn, current_turn
+from turnstile.tokens import PieceCache, cannot_overlap
+from turnstile.vocabulary import Vocabulary
+from turnstile_vllm.refusals import reported
+from turnstile_vllm.seams import wrap
+
+logger = logging.getLogger(__name__)
+
+Tokenize = Callable[[dict[str, Any], TokenizeParams], Awaitable[dict[str, Any]]]
+
+_PLAIN = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
+_WORTH_CACHING = 2048
+_SLICE = 2**16
+_SLICE_ERROR = 64
+"""More tokens than slicing a text at one place can add."""
+_SUSPECT_CHARACTERS = 16
+"""So many characters for each token of context are more than any prose that fits."""
+
+
+class Tokenizing:
+    def __init__(self, renderer: BaseRenderer[Any], context: int) -> None:
+        self._tokenizer: Any = renderer.tokenizer
+        self._tokenize: Tokenize = renderer.tokenize_prompt_async  # type: ignore[assignment]
+        self._context = context
+        self._cache: PieceCache | None = None
+        wrap(renderer, "tokenize_prompt_async", self._tokenize_prompt)
+
+    async def cache_pieces(self, markers: Iterable[str], vocabulary: Vocabulary, size: int) -> None:
+        """Turn the cache on, cutting before those of `markers` where that is safe."""
+        flags = getattr(self._tokenizer, "added_tokens_decoder", {})
+        cuts = {
+            marker: id_
+            for marker in markers
+            if (id_ := vocabulary.id_of(marker)) is not None
+            and id_ in flags
+            and not (flags[id_].lstrip or flags[id_].single_word or flags[id_].normalized)
+            and cannot_overlap(marker, vocabulary.added.values())
+        }
+        if size and cuts and await (cache := PieceCache(cuts, self._encode, size)).is_exact():
+            self._cache = cache
+        elif size:
+            logger.info("This tokenizer and template offer no safe cut, so every prompt is tokenized whole.")
+
+    async def encode(self, text: str, turn: Turn) -> list[int]:
+        await self._refuse_hopeless(text)
+        if self._cache and turn.owner is not None and len(text) >= _WORTH_CACHING:
+            return await self._cache.encode(text, (turn.owner, turn.options.cache_salt))
+        return await self._encode(text)
+
+    async def _encode(self, text: str) -> list[int]:
+        ids: list[int] = (await self._tokenize({"prompt": text}, _PLAIN))["prompt_token_ids"]
+        return ids
+
+    async def _refuse_hopeless(self, text: str) -> None:
+        """Tokenize a suspiciously long text only until it overflows, in slices, so that others can too."""
+        if len(text) <= max(self._context * _SUSPECT_CHARACTERS, 4 * _SLICE):
+            return
+        least = len(text) // self._tokenizer.max_chars_per_token
+        counted = 0
+        for start in range(0, len(text), _SLICE):
+            if max(least, counted) >= self._context:
+                raise ContextFull(self._context, max(least, counted), exact=False)
+            counted += len(await self._encode(text[start : start + _SLICE])) - _SLICE_ERROR
+
+    async def _tokenize_prompt(
+        self, tokenize: Tokenize, prompt: dict[str, Any], params: TokenizeParams
+    ) -> Any:
+        turn = current_turn.get()
+        if turn is None or turn.api is Api.TOKENS or self._tokenizer is None or "encoder_prompt" in prompt:
+            return await tokenize(prompt, params)
+        if turn.options.truncate:
+            params = replace(params, truncate_prompt_tokens=None)  # vLLM's would cut inside a message.
+        text = prompt.get("prompt")
+        bos = getattr(self._tokenizer, "bos_token", None)
+        if turn.api is Api.RESPONSES and text and bos and text.startswith(bos):
+            params = replace(params, add_special_tokens=False)  # On this API alone, vLLM adds a second one.
+        if params.truncate_prompt_tokens is not None or "prompt_embeds" in prompt:
+            return await tokenize(prompt, params)
+
+        with reported():
+            if text and "prompt_token_ids" not in prompt:
+                if self._is_plain(params):
+                    prompt = {**prompt, "prompt_token_ids": await self.encode(text, turn)}
+                else:
+                    await self._refuse_hopeless(text)
+            # Without its limit vLLM tokenizes to the end, which gives the true count.
+            tokenized = await tokenize(prompt, replace(params, max_total_tokens=None))
+            if (count := len(tokenized["prompt_token_ids"])) >= self._context:
+                raise ContextFull(self._context, count)
+            return tokenized
+
+    def _is_plain(self, params: TokenizeParams) -> bool:
+        adds = params.add_special_tokens and self._adds_tokens
+        return not (adds or params.do_lower_case or params.return_token_offsets)
+
+    @cached_property
+    def _adds_tokens(self) -> bool:
+        plain, full = (self._tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
+        return bool(plain != full)

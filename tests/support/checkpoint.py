@@ -1,0 +1,49 @@
+"""A checkpoint with no weights, for the scripted worker: ChatML, with the wrong EOS in all its files."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TEMPLATE = (Path(__file__).parent / "chatml_with_tools.jinja").read_text()
+SPECIAL = ["</s>", "<|user|>", "<|assistant|>", "<reserved_106>", "<reserved_107>"]
+VISIBLE = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+
+
+@cache
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    loaded = AutoTokenizer.from_pretrained(MODEL, eos_token="<|endoftext|>")
+    loaded.add_tokens(SPECIAL, special_tokens=True)
+    loaded.add_tokens(VISIBLE)
+    loaded.chat_template = TEMPLATE
+    return loaded
+
+
+def write_checkpoint(folder, *, context=8192, template=True):
+    tokenizer().save_pretrained(folder)
+    if not template:
+        (folder / "chat_template.jinja").unlink()
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+        "max_position_embeddings": context,
+        "vocab_size": len(tokenizer()),
+        "eos_token_id": tokenizer().eos_token_id,
+        "tie_word_embeddings": True,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def prompt_ids(messages, template=None, **arguments):
+    """What stock vLLM builds from these messages, worked out without it or us."""
+    arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
+    text = tokenizer().apply_chat_template(messages, chat_template=template, tokenize=False, **arguments)
+    return tokenizer().encode(text, add_special_tokens=False)

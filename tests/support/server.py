@@ -1,0 +1,107 @@
+"""A real vLLM server with the gateway in it."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.checkpoint import write_checkpoint
+from tests.support.processes import Process, eventually, free_port
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+NAME = "model"
+KEY, OTHER_KEY = "key-of-one-owner", "key-of-another"
+SCRIPTED = ["--worker-cls", "tests.support.puppet.Puppet", "--load-format", "dummy"]
+
+
+def environment(folder, **variables):
+    """Free of the developer's own settings, and with nothing written outside `folder`."""
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(("TURNSTILE_", "VLLM_"))
+    }
+    return inherited | {
+        "PYTHONPATH": str(ROOT),
+        "PUPPET_LOG": str(folder / "puppet.jsonl"),
+        "XDG_DATA_HOME": str(folder),
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        **{name: str(value) for name, value in variables.items()},
+    }
+
+
+class Server(Process):
+    """Starts at once; `ready()`, or entering it, waits until it serves. Keywords are environment variables.
+
+    Without a `model` it runs the scripted worker on a checkpoint with no weights.
+    """
+
+    def __init__(self, folder, *flags, model=None, command=(BIN / "turnstile", "serve"), **variables):
+        self.folder = folder
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
+        (folder / "puppet.jsonl").touch()
+        served = [model] if model else [write_checkpoint(folder / "checkpoint"), *SCRIPTED]
+        address = ["--host", "127.0.0.1", "--port", self.port]
+        super().__init__(
+            [*command, *served, *address, "--served-model-name", NAME, "--api-key", KEY, OTHER_KEY, *flags],
+            folder / "server.log",
+            environment(folder, **variables),
+        )
+
+    def ready(self, path="/ready"):
+        def answers():
+            assert self.process.poll() is None, self.log
+            with suppress(httpx.TransportError):
+                return self.http.get(path).is_success
+
+        try:
+            eventually(answers, 600)
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __enter__(self):
+        return self.ready()
+
+    def openai(self, key=KEY):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, _strict_response_validation=True
+        )
+
+    def metrics(self):
+        """Call the result with a sample's name and labels to get the sum of those that match."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return lambda name, **labels: sum(
+            sample.value
+            for sample in samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def metric(self, name, **labels):
+        return self.metrics()(name, **labels)
+
+    def events(self, script, event):
+        """What the scripted worker has logged for this script, one entry for each choice."""
+        lines = (self.folder / "puppet.jsonl").read_text().splitlines(keepends=True)
+        logged = [json.loads(line) for line in lines if script["tag"] in line and line.endswith("\n")]
+        return [entry for entry in logged if entry["event"] == event]
+
+    def given(self, script):
+        """What the engine was given: `prompt`, `cached`, `stop_ids` and `masked_ids`."""
+        return eventually(lambda: self.events(script, "start"))[0]
+
+    def emitted(self, script, choices=1):
+        """Waits until the engine has let go of the request, and says how many tokens it had made."""
+        eventually(lambda: len(self.events(script, "end")) >= choices)
+        return max(entry["emitted"] for entry in self.events(script, "end"))
