@@ -31,6 +31,7 @@ async def profile(gateway: TheGateway) -> dict[str, Any]:
         "object": "turnstile.profile",
         "model": gateway.model.source,
         **gateway.model.profile.as_dict(),
+        "leftovers": gateway.model.profile.leftovers,
         "history": settings.history.model_dump(),
         "default_stops": settings.model_dump(include={"stop", "stop_regex", "stop_token_ids"}),
     }
