@@ -32,7 +32,8 @@ class LoopGuard:
 
     def feed(self, token: int, text: str) -> bool:
         """Take the next token and the text that it added. True if the reply is looping."""
-        self._blank = self._blank + 1 if not text or text.isspace() else 0
+        if text:  # No text is not white space: a server may run with no tokenizer, or hide audio tokens.
+            self._blank = self._blank + 1 if text.isspace() else 0
         self._fresh.append(token)
         if len(self._fresh) < _CHECK_EVERY:
             return False

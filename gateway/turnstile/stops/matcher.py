@@ -4,8 +4,8 @@ The rules:
 
 - Of two stops, the one that ends first wins; then the one listed first. The caller's strings are
   listed before the caller's patterns, and both before the model's own markers.
-- A special token is one unit. Only a stop that spells it out whole can match it. To every other
-  stop a hidden one is not there, and a shown one is a wall.
+- A stop that spells out a whole special token reads the reply with its special tokens spelled out.
+  To every other stop a hidden one is not there, and a shown one is a wall.
 - The caller's stops pass over reasoning, unless they name the marker that closes it.
 - Text is released as soon as no stop that would hide it can still begin in it.
 """

@@ -8,6 +8,7 @@ the request is accepted. So `re` only parses, and its tree is unrolled into the 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from re import _parser  # type: ignore[attr-defined]  # `re` has no public way to a pattern's tree.
 from typing import Any
 
@@ -16,6 +17,10 @@ from turnstile.stops.scanner import Hit
 MAX_COST = 2048
 """Steps per character of the reply, at worst, for all the patterns of a request together."""
 MAX_MATCH_LENGTH = 1024
+
+_ANCHOR_COST = 3
+_CLASS_COST = 8
+_NESTING = ("SUBPATTERN", "BRANCH", "MAX_REPEAT", "MIN_REPEAT")
 
 _ClassItems = Sequence[tuple[Any, Any]]
 
@@ -52,6 +57,7 @@ class Pattern:
         self.source = source
         self.cost = 0
         self._budget = budget
+        self._classes: dict[tuple[_ClassItems, bool, int], Callable[[str], bool]] = {}
         try:
             tree = _parser.parse(source)
             shortest, longest = tree.getwidth()
@@ -63,12 +69,15 @@ class Pattern:
                     "write a bound such as {1,20} in place of * and +"
                 )
             self.entry = self._sequence(tree, tree.state.flags, (_MATCHED,))
-        except (re.error, OverflowError, RecursionError) as error:
+        except PatternError:
+            raise
+        except (re.error, ValueError, OverflowError, RecursionError) as error:
             raise PatternError(f"is not a valid regular expression: {error}") from None
 
     def _sequence(self, nodes: Any, flags: int, then: tuple[_State, ...]) -> tuple[_State, ...]:
         """The states that start `nodes`. Built from the end, so that each state knows what follows it."""
-        self._charge(0 if nodes else 1)
+        # Groups and repeats leave no state of their own, but unrolling them must come to an end too.
+        self._charge(sum(op.name in _NESTING for op, _ in nodes) if nodes else 1)
         for op, argument in reversed(nodes):
             then = self._node(op.name, argument, flags, then)
         return then
@@ -91,14 +100,27 @@ class Pattern:
             case "AT":
                 if _MATCHED in then or argument.name.startswith("AT_END"):
                     raise PatternError("depends on text after its match; end it with the character you mean")
-                self._charge(len(then))
+                self._charge(len(then) + _ANCHOR_COST)
                 return (_State(then, holds=_anchor(argument.name, flags)),)
             case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN":
-                self._charge(len(then) + (len(argument) - 1 if op == "IN" else 0))
-                return (_State(then, accepts=_character(op, argument, flags)),)
+                self._charge(len(then))
+                return (_State(then, accepts=self._character(op, argument, flags)),)
         raise PatternError(
             "uses a look-around, a back-reference or an atomic group, which have no fixed cost"
         )
+
+    def _character(self, op: str, argument: Any, flags: int) -> Callable[[str], object]:
+        if op == "ANY":
+            return bool if flags & re.DOTALL else "\n".__ne__
+        if op == "LITERAL" and not flags & re.IGNORECASE:
+            return chr(argument).__eq__
+        items = tuple(argument) if op == "IN" else ((_parser.LITERAL, argument),)
+        key = items, op == "NOT_LITERAL" or items[0][0].name == "NEGATE", flags
+        # A class remembers its answers, so however many states share it, a character pays for it once.
+        if key not in self._classes:
+            self._charge(_CLASS_COST + len(items))
+            self._classes[key] = _character_class(*key)
+        return self._classes[key]
 
     def _union(self, entries: Iterable[tuple[_State, ...]]) -> tuple[_State, ...]:
         return tuple(dict.fromkeys(state for entry in entries for state in entry))
@@ -128,15 +150,6 @@ def _anchor(name: str, flags: int) -> Callable[[str, str], bool]:
     return lambda before, _: before in starts
 
 
-def _character(op: str, argument: Any, flags: int) -> Callable[[str], object]:
-    if op == "ANY":
-        return bool if flags & re.DOTALL else "\n".__ne__
-    if op == "LITERAL" and not flags & re.IGNORECASE:
-        return chr(argument).__eq__
-    items = argument if op == "IN" else [(_parser.LITERAL, argument)]
-    return _character_class(items, op == "NOT_LITERAL" or items[0][0].name == "NEGATE", flags)
-
-
 def _character_class(items: _ClassItems, negated: bool, flags: int) -> Callable[[str], bool]:
     # Not handed to `re.compile`, which takes milliseconds for each wide range.
     ranges = [(chr(code), chr(code)) for op, code in items if op.name == "LITERAL"]
@@ -145,9 +158,10 @@ def _character_class(items: _ClassItems, negated: bool, flags: int) -> Callable[
     if negated and any(category.swapcase() in categories for category in categories):
         raise PatternError("holds a class that no character is in")
     in_category = re.compile("|".join(sorted(categories)) or "(?!)", flags & re.ASCII).match
-    any_case = flags & re.IGNORECASE
 
+    @lru_cache(maxsize=64)
     def accepts(char: str) -> bool:
+        any_case = flags & re.IGNORECASE and (char.isascii() or not flags & re.ASCII)
         for form in (char, char.lower(), char.upper()) if any_case else (char,):
             for low, high in ranges:
                 if low <= form <= high and len(form) == 1:
@@ -174,13 +188,7 @@ class PatternScanner:
             before = self._recent[-1:]
             self._recent = self._recent[-MAX_MATCH_LENGTH:] + char
             for pattern, running in self._running.items():
-                # Matches in progress come first, so `advanced` too is ordered by start.
-                advanced: dict[_State, int] = {}
-                passed: set[_State] = set()
-                for state, start in running.items():
-                    _advance(state, start, before, char, advanced, passed)
-                for state in pattern.entry:
-                    _advance(state, offset, before, char, advanced, passed)
+                advanced = _advance(running, pattern.entry, offset, before, char)
                 matched = advanced.pop(_MATCHED, None)
                 if armed and matched is not None:
                     return Hit(consumed, self._ranks[pattern], matched, self._recent[matched - offset - 1 :])
@@ -194,13 +202,22 @@ class PatternScanner:
 
 
 def _advance(
-    state: _State, start: int, before: str, char: str, advanced: dict[_State, int], passed: set[_State]
-) -> None:
-    if state.accepts is not None:
-        if state.accepts(char):
+    running: dict[_State, int], entry: Sequence[_State], offset: int, before: str, char: str
+) -> dict[_State, int]:
+    """The states after `char`, each with its earliest start. Like `running`, they are ordered by it."""
+    for state in entry:
+        running.setdefault(state, offset)
+    advanced: dict[_State, int] = {}
+    passed: set[_State] = set()
+    waiting = list(reversed(running.items()))
+    while waiting:
+        state, start = waiting.pop()
+        if state.accepts is not None:
+            if state.accepts(char):
+                for following in state.then:
+                    advanced.setdefault(following, start)
+        elif state.holds is not None and state not in passed and state.holds(before, char):
+            passed.add(state)
             for following in state.then:
-                advanced.setdefault(following, start)
-    elif state.holds is not None and state not in passed and state.holds(before, char):
-        passed.add(state)
-        for following in state.then:
-            _advance(following, start, before, char, advanced, passed)
+                waiting.append((following, start))
+    return advanced

@@ -130,14 +130,17 @@ class Reply:
             stopped = self.ending is not None and self.ending.cause in (Cause.STOP, Cause.END_OF_TURN)
             return self._complete(len(self.tokens) - stopped)
         prefix = self._prefix(self._match.start)
-        special = self._plan.vocabulary.special
-        for count in range(prefix.tokens, 0, -1):
-            # A hidden special token takes up no text, so offsets cannot say that the stop began with it.
-            if prefix.rest or self._texts[count - 1]:
+        if prefix.rest:
+            return self._complete(prefix.tokens, prefix.rest)
+        # Hidden special tokens take up no text, so offsets cannot say that the stop began with some.
+        count, hidden = prefix.tokens, ""
+        for index in reversed(range(prefix.tokens)):
+            if self._texts[index] or len(hidden) > len(self._match.text):
                 break
-            if self._match.text.startswith(special.get(self.tokens[count - 1], "\0")):
-                return self._complete(count - 1)
-        return self._complete(prefix.tokens, prefix.rest)
+            hidden = self._plan.vocabulary.special.get(self.tokens[index], "") + hidden
+            if self._match.text.startswith(hidden):
+                count = index
+        return self._complete(count)
 
     def through_stop(self) -> Prefix:
         """The reply up to the last character of the caller's stop."""
