@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 FLAGS = [
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--trust-request-chat-template"),
     *("--max-num-seqs", "16", "--max-num-batched-tokens", "512", "--enable-prompt-tokens-details"),
+    *("--middleware", "tests.support.inside.Inside"),
 ]
 
 

@@ -47,6 +47,8 @@ class Gateway:
         self.cancels = Cancels(self.inflight, store)
         self.engine_trouble: Callable[[], str | None] = lambda: None
         """Set by whoever knows the engine: "dead", "stuck", or None."""
+        self.keep_alive = 0.0
+        """Seconds of quiet after which a stream gets a comment; 0 for never."""
         self._tasks: set[asyncio.Task[None]] = set()
         if store:
             self.spawn(self.cancels.listen())

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
@@ -216,9 +217,19 @@ def keys() -> list[str]:
     return found
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML would let the last of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        for key, count in Counter(str(key.value) for key, _ in node.value).items():
+            if count > 1:
+                raise StartError(f"The settings file sets {key} twice.")
+        return super().construct_mapping(node, deep)
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(path.read_bytes())  # Given bytes, it understands a BOM and UTF-16.
+        values = yaml.load(path.read_bytes(), _Loader)  # Given bytes, it understands a BOM and UTF-16.
     except OSError as error:
         raise StartError(f"The settings file {path} cannot be read: {error.strerror}.") from None
     except yaml.YAMLError as error:

@@ -25,6 +25,7 @@ from turnstile_vllm.chats import Chats
 from turnstile_vllm.checkpoint import read_vocabulary
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.outputs import Outputs
+from turnstile_vllm.plain import hook_plain_streams
 from turnstile_vllm.prompts import Templates, hook_prompts
 from turnstile_vllm.responses import Responses
 from turnstile_vllm.seams import require
@@ -88,6 +89,9 @@ async def _for_generation(
     )
     gateway = Gateway(settings, model, await _open_store(settings), keyed=keyed)
 
+    # vLLM's own keep-alive costs a task for every token, and covers only two of the four APIs.
+    gateway.keep_alive, args.sse_keep_alive_interval = args.sse_keep_alive_interval, 0
+
     tokenizing = Tokenizing(renderer, config.max_model_len)
     await tokenizing.cache_pieces(profile.leftovers, vocabulary, settings.token_cache_size)
     hook_prompts(renderer, gateway, templates, tokenizing)
@@ -99,6 +103,7 @@ async def _for_generation(
     )
     Outputs(engine, gateway)
     Chats(state.openai_serving_chat, gateway)
+    hook_plain_streams(state.openai_serving_chat)
     Chats(state.anthropic_serving_messages, gateway)
     Responses(state.openai_serving_responses, gateway)
     return gateway

@@ -48,6 +48,9 @@ SEAMS: dict[str, tuple[str, ...]] = {
     f"{_RESPONSES}.create_responses": ("request",),
     f"{_RESPONSES}.responses_full_generator": ("request",),
     f"{_RESPONSES}.responses_stream_generator": ("request",),
+    # To write the middle of a plain stream more cheaply.
+    f"{_CHAT}.chat_completion_stream_generator": ("request", "result_generator"),
+    # To convert between items and messages just as vLLM does.
     "vllm.entrypoints.openai.responses.protocol:ResponsesRequest.input_item_parsing": (),
     "vllm.entrypoints.openai.responses.utils:construct_chat_messages_with_tool_call": (),
 }

@@ -1,4 +1,4 @@
-"""The client's end of one turn: noticing that it has left, or has stopped reading."""
+"""The client's end of one turn: keeping it open, and noticing that it has left or stopped reading."""
 
 import asyncio
 import time
@@ -26,7 +26,9 @@ class Connection:
         self._send = send
         self._stall_time = gateway.settings.stall_time
         self._blocked_since: float | None = None
+        self._last_sent = 0.0
         self._answered = False
+        self._keep_alive: asyncio.Task[None] | None = None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -44,19 +46,34 @@ class Connection:
                 self._answered = True
                 response = error_response(self._turn.refusal, get_route_path(self._scope))
                 return await response(self._scope, self._receive, self._send)
-            self._add_headers(MutableHeaders(scope=message))
+            self._begin(MutableHeaders(scope=message))
         elif not message.get("more_body"):
             self._answered = True
-        self._blocked_since = time.monotonic()
+        self._blocked_since = self._last_sent = time.monotonic()
         await self._send(message)
         self._blocked_since = None
         return None
 
-    def _add_headers(self, headers: MutableHeaders) -> None:
+    def _begin(self, headers: MutableHeaders) -> None:
         if headers.get("content-type", "").startswith("text/event-stream"):
             headers["X-Accel-Buffering"] = "no"
+            if self._gateway.keep_alive:
+                self._keep_alive = asyncio.create_task(self._keep_talking(self._gateway.keep_alive))
         if (dropped := self._turn.dropped_turns) is not None:
             headers["Turnstile-Dropped-Turns"] = str(dropped)
+
+    async def _keep_talking(self, interval: float) -> None:
+        """Send a comment whenever the stream has been quiet for `interval`, so that no proxy gives up on it."""
+        while not self._answered:
+            if self._blocked_since is not None:
+                await asyncio.sleep(interval)
+            elif (remaining := self._last_sent + interval - time.monotonic()) > 0:
+                await asyncio.sleep(remaining)
+            else:
+                self._last_sent = time.monotonic()
+                await self._send(
+                    {"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True}
+                )
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
@@ -84,6 +101,8 @@ class Connection:
                 raise
         finally:
             timer.cancel()
+            if self._keep_alive:
+                self._keep_alive.cancel()
 
     def _lose_client(self, cause: Cause) -> None:
         if not self._turn.worker:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from turnstile.errors import NotFound, Unavailable
 from turnstile.inflight.registry import Inflight
-from turnstile.inflight.turn import Turn
+from turnstile.inflight.turn import Api, Turn
 from turnstile.sessions.codec import decode, encode, folder_of, new_id
 from turnstile.sessions.stores import Change, Store
 from turnstile.stops.endings import Cause
@@ -93,7 +93,7 @@ class Cancels:
 async def _last_state(turns: list[Turn]) -> Response | None:
     """Waits for a stored turn too, so that whoever cancels it can go on from it at once."""
     turn = turns[-1]
-    if turn.response or turn.session:
+    if turn.api is Api.RESPONSES or turn.session:
         with suppress(TimeoutError):
             await asyncio.wait_for(turn.done.wait(), _FINISH_TIME)
     return turn.response

@@ -1,0 +1,49 @@
+"""The servers to compare: the same checkpoint, scripted worker and flags behind three frontends."""
+
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from tests.support.checkpoint import write_checkpoint
+from tests.support.server import BIN, ROOT, SCRIPTED, Server
+
+FLAGS = [*SCRIPTED, "--max-num-seqs", "256", "--max-num-batched-tokens", "131072"]
+STOCK, RUST, TURNSTILE = "stock", "rust", "turnstile"
+
+
+def platform():
+    """The CPU platform alone, under another name, so that vLLM runs here without the gateway."""
+    return "turnstile_cpu.platform.TorchCpuPlatform"
+
+
+@contextmanager
+def fleet(*names, **settings):
+    with TemporaryDirectory() as temporary, ExitStack() as running:
+        root = Path(temporary)
+        model = write_checkpoint(root / "checkpoint", context=131072)
+        metadata = root / "bare_cpu-1.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: bare-cpu\nVersion: 1\n")
+        (metadata / "entry_points.txt").write_text(
+            f"[vllm.platform_plugins]\nbare_cpu = {__name__}:platform\n"
+        )
+        bare = {
+            "command": (BIN / "vllm", "serve"),
+            "VLLM_PLUGINS": "bare_cpu",
+            "PYTHONPATH": f"{ROOT}:{root}",
+        }
+        ways = {STOCK: bare, RUST: bare | {"VLLM_USE_RUST_FRONTEND": 1}, TURNSTILE: settings}
+        servers = {}
+        for name in names:
+            (root / name).mkdir()
+            servers[name] = Server(root / name, *FLAGS, model=model, **ways[name])
+            running.callback(servers[name].kill)
+        yield {name: server.ready("/health") for name, server in servers.items()}
+
+
+def frontend(server):
+    """The process that speaks HTTP."""
+    parent = psutil.Process(server.process.pid)
+    return next((child for child in parent.children() if "vllm-rs" in child.name()), parent)

@@ -1,0 +1,116 @@
+"""Bodies that are too much, and bodies as people really send them."""
+
+import json
+
+import pytest
+
+from tests.support.apis import PATHS, ask, post, request_body, user
+from tests.support.checkpoint import prompt_ids
+from tests.support.script import say
+from tests.support.sockets import raw_request, read_response
+
+CHAT = PATHS["chat"]
+JSON = {"Content-Type": "application/json"}
+
+
+@pytest.mark.parametrize("path", [*PATHS.values(), "/tokenize", "/invocations", "/v1/conversations"])
+def test_a_large_body_is_refused_before_it_is_sent(server, path):
+    with raw_request(server, path, b"", headers={"Content-Length": 2**25 + 1}) as connection:
+        status, body = read_response(connection)
+        assert (status, connection.recv(1)) == (413, b"")
+    assert "33554432 bytes" in body
+
+
+def test_a_large_body_of_no_stated_length_is_refused_when_it_passes_the_limit(server):
+    chunk = b"2000001\r\n" + b" " * (2**25 + 1)
+    with raw_request(server, CHAT, chunk, headers={"Transfer-Encoding": "chunked"}) as connection:
+        assert read_response(connection)[0] == 413
+
+
+def test_a_body_that_never_arrives_is_given_up_on(server):
+    with raw_request(server, CHAT, b"{", headers={"Content-Length": 100}) as connection:
+        status, body = read_response(connection)
+    assert (status, "within 5 s" in body) == (408, True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": [user("a")] * 4097}, "limit is 4096"),
+        ({"metadata": json.loads("[" * 65 + "]" * 65)}, "levels of nesting"),
+        ({"metadata": [[]] * 60_000}, "objects and arrays"),
+        ({"metadata": [0] * 1_200_000}, "values"),
+        ({"n": 1025}, "limit of 1024"),
+    ],
+)
+def test_a_body_past_a_limit_is_refused_and_told_which(server, chat_api, fields, cause):
+    response = post(server, chat_api, say(), **fields)
+    assert (response.status_code, cause in response.json()["error"]["message"]) == (400, True)
+
+
+def test_a_full_context_is_refused_with_the_true_count(server, stream):
+    messages = [user("word " * 20_000)]
+    for api in ("chat", "responses"):
+        response = post(server, api, say(), messages=messages, stream=stream)
+        error = response.json()["error"]
+        assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
+        assert f"has {len(prompt_ids(messages))} tokens" in error["message"]
+
+
+@pytest.mark.parametrize("words", [100_000, 4_000_000])
+def test_text_that_plainly_cannot_fit_is_not_tokenized_to_its_end(server, api, words):
+    text = "word " * words
+    response = post(
+        server, api, say(), **{"prompt": text} if api == "completions" else {"messages": [user(text)]}
+    )
+    assert (response.status_code, "at least" in response.json()["error"]["message"]) == (400, True)
+
+
+def test_vllms_own_truncation_still_works(server):
+    script = say()
+    ask(server, "completions", script, prompt="word " * 100_000, truncate_prompt_tokens=10)
+    assert len(server.given(script)["prompt"]) == 10
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label"),
+    [("utf-8-sig", "utf-8"), ("utf-16", "utf-16"), ("utf-8", "ISO-8859-1"), ("latin-1", "ISO-8859-1")],
+)
+def test_a_body_is_read_in_its_own_encoding(server, encoding, label):
+    body = json.dumps(request_body("chat", say("café", "!"), stop="é"), ensure_ascii=False).encode(encoding)
+    response = server.http.post(
+        CHAT, content=body, headers={"Content-Type": f"application/json; charset={label}"}
+    )
+    assert response.json()["choices"][0]["message"]["content"] == "caf"
+
+
+def test_null_is_the_same_as_leaving_a_field_out(server, api):
+    names = [
+        "stop",
+        "history",
+        "conversation",
+        "max_time",
+        "loop_guard",
+        "truncation",
+        "min_tokens",
+        "ignore_eos",
+    ]
+    assert ask(server, api, say("A", "<|endoftext|>"), **dict.fromkeys(names)).text == "A"
+
+
+@pytest.mark.parametrize("body", [b"{", b"[]", b"null", b'{"stop": "\\ud800"}', b"\xff\xfe\xff", b""])
+def test_a_body_that_is_no_request_is_a_400(server, api, body):
+    assert server.http.post(PATHS[api], content=body, headers=JSON).status_code == 400
+
+
+def test_our_fields_and_routes_are_in_the_openapi_document(server):
+    document = server.http.get("/openapi.json").json()
+    assert {"/ready", "/v1/requests", "/v1/conversations", "/v1/turnstile/profile"} <= document[
+        "paths"
+    ].keys()
+    for path in PATHS.values():
+        reference = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"][
+            "$ref"
+        ]
+        fields = document["components"]["schemas"][reference.rpartition("/")[2]]["properties"]
+        assert {"stop_regex", "max_time", "loop_guard"} <= fields.keys()

@@ -1,0 +1,120 @@
+"""Two servers on one Valkey. The tests run in order: the last ones take the store, and then a server, away."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.engine.test_history import END, SAMPLED, next_turn, prompt_for
+from tests.support.apis import ask, post, user
+from tests.support.live import ENDLESS, Running
+from tests.support.processes import Valkey, eventually
+from tests.support.script import ids, say
+from tests.support.server import Server
+
+
+@pytest.fixture(scope="module")
+def valkey(tmp_path_factory):
+    with Valkey(tmp_path_factory.mktemp("valkey")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def replicas(tmp_path_factory, valkey):
+    settings = {"TURNSTILE_STORE": valkey.url, "TURNSTILE_LOCK_TIME": "3s"}
+    servers = [Server(tmp_path_factory.mktemp("replica"), **settings) for _ in range(2)]
+    try:
+        yield [server.ready() for server in servers]
+    finally:
+        for server in servers:
+            server.kill()
+
+
+def new_conversation(server):
+    return server.openai().conversations.create().id
+
+
+def test_turns_alternate_between_replicas(replicas):
+    fields = {"conversation": new_conversation(replicas[0]), "history": SAMPLED}
+    expected = prompt_for(replicas[1], [user("R")], "chat", "hel", "lo", END, **fields)
+    for server in replicas * 2:
+        expected += ids("hel", "lo") + next_turn("R")
+        assert prompt_for(server, [user("R")], "responses", "hel", "lo", END, **fields) == expected
+
+
+def test_a_lock_and_a_cancel_cross_between_replicas(replicas):
+    here, there = replicas
+    conversation = new_conversation(here)
+    running = Running(here, conversation=conversation)
+    running.entry(tokens=200)  # Four seconds, by when a lock that was not renewed would have expired.
+    assert post(there, "chat", say(), conversation=conversation).status_code == 409
+    assert running.cancel(there).stop == "cancelled"
+    assert post(there, "chat", say(END), conversation=conversation).status_code == 200
+
+
+def test_a_response_cancelled_from_elsewhere_comes_back_whole(replicas):
+    here, there = replicas
+    running = Running(here, "responses", store=False)
+    cancelled = there.openai().responses.cancel(running.entry()["id"])
+    assert (cancelled.status, cancelled.output_text) == ("cancelled", running.answer.result().text)
+
+
+def test_with_the_store_down_only_what_needs_it_fails_and_then_it_recovers(replicas, valkey, stream):
+    server = replicas[0]
+    conversation = new_conversation(server)
+    running = Running(server, conversation=conversation, stream=stream)
+    running.entry()
+    valkey.process.send_signal(signal.SIGSTOP)
+    try:
+        refused = post(server, "chat", say(), conversation=conversation)
+        assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+        assert ask(server, "chat", say("A", END)).text == "A"
+        assert ask(server, "responses", say("A", END), store=False).text == "A"
+        assert server.http.get("/ready").status_code == 200
+        server.http.post(f"/v1/requests/{running.name}/cancel").raise_for_status()
+        if stream:
+            lost = running.answer.result()
+            assert (lost.finish, "store is unavailable" in lost.error["message"]) == (None, True)
+        else:
+            assert "store is unavailable" in str(running.answer.exception())
+    finally:
+        valkey.process.send_signal(signal.SIGCONT)
+    eventually(lambda: post(server, "chat", say(END), conversation=conversation).is_success)
+    assert server.metric("turnstile_store_errors_total") > 0
+
+
+def test_after_kill_9_every_acknowledged_turn_is_there_and_no_half_turn(replicas):
+    doomed, survivor = replicas
+    background = post(doomed, "responses", say(step_ms=5), background=True, max_tokens=ENDLESS).json()["id"]
+    acknowledged = {new_conversation(doomed): [] for _ in range(4)}
+    locked = new_conversation(doomed)
+    Running(doomed, conversation=locked, step_ms=5).entry()
+
+    def talk(conversation):
+        with suppress(httpx.TransportError):
+            for turn in range(1000):
+                ask(
+                    doomed,
+                    "chat",
+                    say("A", END),
+                    messages=[user(str(turn))],
+                    conversation=conversation,
+                    stream=True,
+                )
+                acknowledged[conversation] += [str(turn), "A"]
+
+    with ThreadPoolExecutor(4) as clients:
+        talking = [clients.submit(talk, conversation) for conversation in acknowledged]
+        eventually(lambda: all(len(said) > 10 for said in acknowledged.values()))
+        doomed.kill()
+        for client in talking:
+            client.result()
+
+    client = survivor.openai()
+    for conversation, said in {**acknowledged, locked: []}.items():
+        stored = [item.content[0].text for item in client.conversations.items.list(conversation, order="asc")]
+        assert stored in (said, [*said, str(len(said) // 2), "A"])
+    eventually(lambda: post(survivor, "chat", say(END), conversation=locked).is_success)
+    eventually(lambda: client.responses.retrieve(background).status == "failed")

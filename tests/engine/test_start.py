@@ -1,0 +1,76 @@
+"""A server never comes up without the gateway."""
+
+import subprocess
+
+import pytest
+
+from tests.support.processes import free_port
+from tests.support.server import BIN, environment
+from turnstile.cli.serve import plugins
+
+TURNSTILE, VLLM = [BIN / "turnstile", "serve"], [BIN / "vllm", "serve"]
+
+
+def install(folder, name, version, entry_points=""):
+    """Make a distribution look installed to whatever has `folder` on its path."""
+    metadata = folder / f"{name}-{version}.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    (metadata / "entry_points.txt").write_text(entry_points)
+
+
+def last_words(folder, command, *flags, **variables):
+    ended = subprocess.run(
+        [*command, folder / "no-model", "--host", "127.0.0.1", "--port", str(free_port()), *flags],
+        env=environment(folder, VLLM_PLUGINS="turnstile", PYTHONPATH=folder, **variables),
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert ended.returncode != 0
+    assert "Traceback" not in ended.stdout + ended.stderr
+    return ended.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "variables", "cause"),
+    [
+        (TURNSTILE, [], {"TURNSTILE_DRAIN_TIME": "soon"}, "The setting drain_time is wrong"),
+        (TURNSTILE, [], {"VLLM_USE_RUST_FRONTEND": "1"}, "vLLM's Rust frontend"),
+        (TURNSTILE, ["--grpc"], {}, "--grpc"),
+        (VLLM, [], {"TURNSTILE_DRAIN_TIME": "soon"}, "The setting drain_time is wrong"),
+        (VLLM, [], {"VLLM_USE_RUST_FRONTEND": "1"}, "vLLM's Rust frontend"),
+    ],
+)
+def test_the_start_stops_with_one_sentence(tmp_path, command, flags, variables, cause):
+    assert last_words(tmp_path, command, *flags, **variables).startswith(f"turnstile: {cause}")
+
+
+def test_an_unsupported_vllm_stops_the_start(tmp_path):
+    install(tmp_path, "vllm", "0.36.0")
+    assert last_words(tmp_path, TURNSTILE).startswith("turnstile: vLLM 0.36.0 is not supported")
+
+
+def test_a_missing_hook_stops_the_start(tmp_path):
+    (tmp_path / "altered.py").write_text(
+        "from vllm.v1.engine.output_processor import OutputProcessor\n"
+        "from vllm.entrypoints.cli.main import main\n"
+        "del OutputProcessor.process_outputs\n"
+        "main()\n"
+    )
+    assert "OutputProcessor.process_outputs" in last_words(
+        tmp_path, [BIN / "python", tmp_path / "altered.py", "serve"]
+    )
+
+
+def test_other_plugins_keep_loading(tmp_path, monkeypatch):
+    groups = "[vllm.general_plugins]\ngeneral = a:b\n[vllm.endpoint_plugins]\nopt_in = a:b\n"
+    install(tmp_path, "other", "1.0", groups)
+    monkeypatch.syspath_prepend(tmp_path)
+    names = plugins({}).split(",")
+    assert ("general" in names, "turnstile" in names, "opt_in" in names) == (True, True, False)
+    assert plugins({"VLLM_PLUGINS": "opt_in"}) == "opt_in,turnstile"
+
+
+def test_the_cpu_plugin_says_once_that_it_is_on(server):
+    assert server.log.count("CPU plugin is on") == 1

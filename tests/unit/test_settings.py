@@ -1,0 +1,111 @@
+"""Settings as people really write them."""
+
+import os
+import re
+
+import pytest
+
+from tests.support.server import ROOT
+from turnstile import settings
+from turnstile.errors import StartError
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path):
+    def load_with(file=None, **variables):
+        for name in [name for name in os.environ if name.startswith("TURNSTILE_")]:
+            monkeypatch.delenv(name)
+        if file is not None:
+            (tmp_path / "settings.yaml").write_bytes(file if isinstance(file, bytes) else file.encode())
+            variables["CONFIG"] = str(tmp_path / "settings.yaml")
+        for name, value in variables.items():
+            monkeypatch.setenv(f"TURNSTILE_{name}", value)
+        return settings.load()
+
+    return load_with
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("drain_time: 45", "drain_time", 45),
+        ("drain_time: 45s", "drain_time", 45),
+        ("drain_time: 1.5 min", "drain_time", 90),
+        ("\ufeffdrain_time: 45s\r\nstop: a\r\n", "drain_time", 45),
+        ("drain_time: 45s".encode("utf-16"), "drain_time", 45),
+        ("", "drain_time", 30),
+        ("# nothing yet\n", "drain_time", 30),
+        ("drain_time:\nhistory:\n", "drain_time", 30),
+        ("stop: END", "stop", ["END"]),
+        ("stop: '[INST]'", "stop", ["[INST]"]),
+        ('stop: ["", "\\n", \'\\n\']', "stop", ["\n", "\\n"]),
+        ("stop_token_ids: 7", "stop_token_ids", [7]),
+        ("loop_guard: off", "loop_guard", "off"),
+        ("loop_guard: True", "loop_guard", "cut"),
+        ("max_body_size: 8MiB", "max_body_size", 8 * 2**20),
+        ("store: None", "store", "none"),
+    ],
+)
+def test_a_file_is_read_as_it_was_meant(load, file, key, value):
+    assert getattr(load(file), key) == value
+
+
+@pytest.mark.parametrize(
+    ("variables", "key", "value"),
+    [
+        ({"DRAIN_TIME": "2m"}, "drain_time", 120),
+        ({"DRAIN_TIME": ""}, "drain_time", 45),
+        ({"STOP": "END"}, "stop", ["END"]),
+        ({"STOP": "42"}, "stop", ["42"]),
+        ({"STOP": '["a", "\\n"]'}, "stop", ["a", "\n"]),
+        ({"STOP_REGEX": "[0-9]"}, "stop_regex", ["[0-9]"]),
+        ({"STOP_TOKEN_IDS": "[1, 2]"}, "stop_token_ids", [1, 2]),
+        ({"LOOP_GUARD": "False"}, "loop_guard", "off"),
+        (
+            {"PORT": "tcp://10.0.0.1:80", "SERVICE_HOST": "10.0.0.1", "STORE_PORT": "tcp://a:1"},
+            "drain_time",
+            45,
+        ),
+    ],
+)
+def test_a_variable_beats_the_file(load, variables, key, value):
+    assert getattr(load("drain_time: 45\nstop: x", **variables), key) == value
+
+
+def test_a_variable_sets_one_key_of_a_section(load):
+    loaded = load("history: {stop_words: keep}", HISTORY__TOKENS="sampled", PROFILE__END_OF_TURN="</s>")
+    assert (loaded.policy.stop_words, loaded.policy.tokens) == ("keep", "sampled")
+    assert loaded.profile.end_of_turn == ["</s>"]
+
+
+@pytest.mark.parametrize(
+    ("file", "variables", "message"),
+    [
+        ("drain_tme: 3", {}, "no setting drain_tme; did you mean drain_time?"),
+        ("history: {token: sampled}", {}, "no setting history.token; did you mean history.tokens?"),
+        ("_env_prefix: x", {}, "no setting _env_prefix"),
+        ("drain_time: soon", {}, "drain_time is wrong"),
+        ("drain_time: 3 years", {}, "drain_time is wrong"),
+        ("drain_time: yes", {}, "drain_time is wrong"),
+        ("drain_time: 1\ndrain_time: 2", {}, "drain_time twice"),
+        ("stop: no", {}, "stop is wrong"),
+        ("stop_regex: a+", {}, "stop_regex is wrong"),
+        ("store: postgres://user:secret@db", {}, "store is wrong"),
+        ("history: {stop_words: drop, tokens: sampled}", {}, "history is wrong"),
+        ("- a", {}, "should hold keys and values"),
+        ("a: [", {}, "is not YAML"),
+        (None, {"CONFIG": "/no/such/file"}, "cannot be read"),
+        (None, {"DRAIN_TIMEE": "3"}, "did you mean TURNSTILE_DRAIN_TIME?"),
+        (None, {"HISTORY_TOKENS": "sampled"}, "did you mean TURNSTILE_HISTORY__TOKENS?"),
+        (None, {"HISTORY": "keep"}, "history"),
+    ],
+)
+def test_a_bad_setting_is_named_in_one_line(load, file, variables, message):
+    with pytest.raises(StartError, match=re.escape(message)) as raised:
+        load(file, **variables)
+    assert not re.search("\n|secret", str(raised.value))
+
+
+def test_the_manual_lists_every_setting_and_no_other():
+    documented = re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert sorted(documented) == sorted(settings.keys())
