@@ -1,14 +1,34 @@
 """The `turnstile` command. Each subcommand imports what it needs when it runs, so that help is instant."""
 
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
-from turnstile.cli import serve
+from turnstile.cli import audit, chat, inspect, serve
+from turnstile.cli.errors import Failure, sentence
 from turnstile.errors import StartError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve.serve)
+# Typer does not export this class, and only its older releases take it from click.
+_UsageError: Any = typer.BadParameter.__base__
+
+
+class _PassingOn(TyperCommand):
+    """Leaves `--help=all` and its like to vLLM. Typer would refuse a value for its own `--help`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        asks_vllm = any(word.startswith("--help=") for word in args)
+        return super().parse_args(ctx, ["--", *args] if asks_vllm else args)
+
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(cls=_PassingOn, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    serve.serve
+)
+app.command()(inspect.inspect)
+app.command()(audit.audit)
+app.command()(chat.chat)
 
 
 @app.callback()
@@ -18,6 +38,9 @@ def turnstile() -> None:
 
 def main() -> None:
     try:
-        app()
-    except StartError as error:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="turnstile", standalone_mode=False))
+    except _UsageError as error:
+        print(f"turnstile: {sentence(error.format_message())}", file=sys.stderr)
+        sys.exit(2)
+    except (Failure, StartError) as error:
         sys.exit(f"turnstile: {error}")

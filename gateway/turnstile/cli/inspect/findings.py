@@ -1,0 +1,68 @@
+"""What a checkpoint gets wrong."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from turnstile.cli.inspect.checkpoint import Checkpoint
+from turnstile.history.profile import Profile
+from turnstile.templates import NO_TEMPLATE
+
+_STOCK_READS = ("tokenizer", "generation_config")
+"""The files whose EOS vLLM stops on by itself."""
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    faults: tuple[str, ...]
+    """What makes the model misbehave, with Turnstile or without it."""
+    warnings: tuple[str, ...] = ()
+    """What may do so, in some uses."""
+
+
+def examine(checkpoint: Checkpoint, profile: Profile) -> Findings:
+    if not checkpoint.template.exists:
+        return Findings((NO_TEMPLATE,))
+    faults = list(profile.doubts)
+    if not any(checkpoint.eos.values()):
+        faults.append("No file names an EOS, so a raw completion never ends by itself.")
+    missed = list(_missed_stops(checkpoint, profile))
+    warnings = list(_hazards(checkpoint, profile))
+    if profile.layout.terminator:
+        return Findings((*missed, *faults), tuple(warnings))
+    # Such a model normally ends with an EOS that the template omits, and only now and then runs on.
+    return Findings(tuple(faults), (*missed, *warnings))
+
+
+def _missed_stops(checkpoint: Checkpoint, profile: Profile) -> Iterator[str]:
+    layout, stock = profile.layout, {token for file in _STOCK_READS for token in checkpoint.eos[file]}
+    for stop in layout.stops:
+        if any(other != stop and other in stop for other in layout.stops):
+            continue  # Another spelling of the same stop.
+        token = checkpoint.vocabulary.id_of(stop)
+        if token is None:
+            yield (
+                f"The template marks the end of a reply with {stop!r}, which is no token of this model's, so "
+                "stock vLLM runs past it; Turnstile matches it as text."
+            )
+        elif token not in stock:
+            yield (
+                f"The template marks the end of a reply with {stop!r}, but no file that vLLM reads names it "
+                f"as EOS, so stock vLLM runs past it; add {token} to eos_token_id in generation_config.json."
+            )
+
+
+def _hazards(checkpoint: Checkpoint, profile: Profile) -> Iterator[str]:
+    terminator = profile.layout.terminator
+    token = checkpoint.vocabulary.id_of(terminator)
+    if token is None:
+        return
+    if token in checkpoint.eos["tokenizer"] and token not in checkpoint.eos["generation_config"]:
+        yield (
+            f"The generation_config does not name {terminator!r} as EOS, so transformers' generate() "
+            "runs past it, though vLLM does not."
+        )
+    if token == checkpoint.tokenizer.pad_token_id:
+        yield (
+            f"{terminator!r} is also the padding token, so a fine-tune that masks padding by id never "
+            "learns to stop."
+        )

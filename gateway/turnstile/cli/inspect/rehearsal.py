@@ -1,0 +1,141 @@
+"""A two-turn conversation with a made-up reply, run through the server's own matcher and history code."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from turnstile.cli.inspect.checkpoint import Checkpoint
+from turnstile.cli.prefixes import shared_end, shared_start
+from turnstile.history.layout import chat
+from turnstile.history.notes import Note, note_of
+from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
+from turnstile.history.profile import Profile
+from turnstile.history.prompt import Memory, build, repair
+from turnstile.history.sampled import encode_continuation
+from turnstile.history.transcript import reply_keys
+from turnstile.stops.matcher import Plan
+from turnstile.stops.reply import Reply
+from turnstile.stops.spec import Stops
+
+QUESTION, NEXT_QUESTION = "Name a city.", "Another?"
+# A model may split a word where the tokenizer would not, which is what sets `sampled` apart.
+_REPLY = ("Try Par", "is.")
+
+_POLICIES = [
+    Policy(stop_words, tokens)
+    for tokens in Tokens
+    for stop_words in StopWords
+    if (stop_words, tokens) != (StopWords.DROP, Tokens.SAMPLED)
+]
+
+
+@dataclass(frozen=True, slots=True)
+class NextPrompt:
+    stop_words: StopWords
+    tokens: Tokens
+    ids: list[int]
+    reusable: int
+    """How many of its first ids the prefix cache has seen in the first turn."""
+    fallback: Fallback | None
+
+
+@dataclass(frozen=True, slots=True)
+class Take:
+    """One way for the first reply to end, and the second turn's prompt under each policy."""
+
+    ended_by: str
+    by_caller: bool
+    sampled: list[int]
+    shown: str
+    next_prompts: list[NextPrompt]
+
+
+@dataclass(frozen=True, slots=True)
+class Rehearsal:
+    prompt: list[int]
+    takes: list[Take]
+    next_turn: list[int]
+    """The ids with which every next prompt ends: the second question, and what opens its reply."""
+
+
+async def rehearse(checkpoint: Checkpoint, profile: Profile, stop: str) -> Rehearsal | None:
+    """None if the template refuses the conversation."""
+    template, reply = checkpoint.template, "".join(_REPLY)
+    first = await template.render(chat(QUESTION))
+    second = await template.render(chat(QUESTION, reply, NEXT_QUESTION))
+    if not first or not second:
+        return None
+    prompt = await template.encode(first)
+
+    async def ids_of(*texts: str) -> list[int]:
+        return [token for text in texts for token in await encode_continuation(template, text)]
+
+    words, takes = await ids_of(*_REPLY), []
+    for marker in profile.end_of_turn:
+        end = await ids_of(marker.text) if marker.id is None else [marker.id]
+        takes.append(await _take(checkpoint, profile, prompt, [*words, *end], Stops(), marker.text))
+    stopped = [*words, *await ids_of(f" {stop}")]
+    takes.append(await _take(checkpoint, profile, prompt, stopped, Stops((stop,)), stop))
+
+    opening = await ids_of(second.rpartition(reply)[2].removeprefix(profile.layout.closer))
+    shared = shared_end(opening, *(after.ids for take in takes for after in take.next_prompts))
+    return Rehearsal(prompt, takes, opening[len(opening) - shared :])
+
+
+async def _take(
+    checkpoint: Checkpoint, profile: Profile, prompt: list[int], ids: list[int], stops: Stops, end: str
+) -> Take:
+    template = checkpoint.template
+    reply = Reply(Plan(stops, profile.end, checkpoint.vocabulary), decoder(checkpoint.tokenizer, hide=True))
+    reply.advance(ids, engine_stopped=not stops and ids[-1] in profile.end.ids)
+    if reply.ending is None:  # The tokenizer cannot write this stop, so the reply ends without it.
+        reply.advance([checkpoint.tokenizer.eos_token_id or 0], engine_stopped=True)
+    shown = reply.release(final=True)
+
+    messages, _ = repair(chat(QUESTION, shown, NEXT_QUESTION), profile)
+    memory, seen = Memory(_Notes(), "", template.fingerprint), [*prompt, *reply.tokens]
+    (key,) = reply_keys(memory.scope, messages)
+    await memory.notes.write(key, note_of(reply, shown, len(prompt), profile, memory.fingerprint), seen)
+
+    next_prompts = []
+    for policy in _POLICIES:
+        built = await build(messages, policy, profile, template, memory if policy.needs_notes else None)
+        after = built.ids or await template.encode(built.text or await template.render(built.messages) or "")
+        # The last token was sampled but never fed back, so the cache has nothing for it.
+        reusable = shared_start(seen[:-1], after)
+        next_prompts.append(NextPrompt(policy.stop_words, policy.tokens, after, reusable, built.fallback))
+    return Take(end, bool(stops), reply.tokens, shown, next_prompts)
+
+
+def decoder(tokenizer: Any, *, hide: bool) -> Callable[[int], str]:
+    """Turns each next token into the text that it adds. With `hide`, a special token adds none."""
+    # SentencePiece drops the space that opens a text, so something has to come first.
+    ids: list[int] = tokenizer.encode("a", add_special_tokens=False)
+    done: str = tokenizer.decode(ids)
+
+    def decode(token: int) -> str:
+        nonlocal done
+        ids.append(token)
+        text = tokenizer.decode(ids, skip_special_tokens=hide, clean_up_tokenization_spaces=False)
+        if text.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        added, done = text[len(done) :], text
+        return str(added)
+
+    return decode
+
+
+@dataclass(slots=True)
+class _Notes:
+    """Stands in for the store."""
+
+    kept: dict[str, tuple[Note, list[int]]] = field(default_factory=dict)
+
+    async def find(self, keys: Sequence[str]) -> dict[str, Note]:
+        return {key: self.kept[key][0] for key in keys if key in self.kept}
+
+    async def ids(self, key: str) -> list[int] | None:
+        return self.kept[key][1]
+
+    async def write(self, key: str, note: Note, ids: list[int]) -> None:
+        self.kept[key] = note, ids

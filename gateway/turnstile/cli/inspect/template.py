@@ -1,0 +1,61 @@
+"""A chat template rendered by transformers, as the `Template` and the `Probe` that history asks for."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from turnstile.cli.errors import sentence
+from turnstile.history.layout import chat
+from turnstile.history.messages import Message, parts_of
+
+_QUESTION = "Qzask"
+
+
+class LocalTemplate:
+    continues = False
+    fingerprint = "local"
+
+    def __init__(self, tokenizer: Any, text: str | None, arguments: Mapping[str, Any]) -> None:
+        """Without a `text`, the tokenizer's own template applies."""
+        self.exists = bool(text or tokenizer.chat_template)
+        self.error: str | None = None
+        """Why it last refused to render."""
+        self._tokenizer = tokenizer
+        self._arguments = {**arguments, "chat_template": text, "tokenize": False}
+        self._wants_parts = False
+        # A template for a model that sees images may find no text in a plain string.
+        self._wants_parts = _QUESTION not in (self._apply(chat(_QUESTION), True, None) or "")
+
+    async def probe(
+        self, messages: Sequence[Message], *, prompt: bool, tools: Sequence[Mapping[str, Any]] | None = None
+    ) -> str | None:
+        return self._apply(messages, prompt, tools)
+
+    async def render(self, messages: Sequence[Message]) -> str | None:
+        return self._apply(messages, True, None)
+
+    async def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _apply(
+        self, messages: Sequence[Message], prompt: bool, tools: Sequence[Mapping[str, Any]] | None
+    ) -> str | None:
+        arguments = self._arguments | {"add_generation_prompt": prompt, "tools": tools}
+        try:
+            return str(self._tokenizer.apply_chat_template(list(map(self._prepared, messages)), **arguments))
+        except Exception as error:  # A template is free to raise anything.
+            self.error = sentence(error)
+            return None
+
+    def _prepared(self, message: Message) -> Message:
+        """As vLLM hands a message to a template."""
+        prepared = dict(message)
+        if self._wants_parts:
+            prepared["content"] = parts_of(message)
+        if calls := message.get("tool_calls"):
+            prepared["tool_calls"] = [
+                call
+                | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+                for call in calls
+            ]
+        return prepared

@@ -1,0 +1,24 @@
+"""Printing text that a model, a checkpoint or a server wrote."""
+
+from rich.console import Console
+from rich.table import Table
+
+_CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Markup is off, because `[INST]` and `[/INST]` are a model's words here."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def table(*headings: str) -> Table:
+    """Too narrow a terminal folds a cell, since half a token would mislead."""
+    made = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headings))
+    for heading in headings:
+        made.add_column(heading, overflow="fold")
+    return made
+
+
+def printable(text: str) -> str:
+    """Without the characters that a terminal would obey."""
+    return text.translate(_CONTROLS)
