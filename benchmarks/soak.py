@@ -1,4 +1,4 @@
-"""The API process's memory over many storms of requests that end in every way: `python -m benchmarks.soak`."""
+"""Memory over many storms of requests that end in every way: `python -m benchmarks.soak`."""
 
 from benchmarks.fleet import TURNSTILE, fleet, frontend
 from tests.support.storm import storm

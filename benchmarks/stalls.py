@@ -1,4 +1,4 @@
-"""The longest that one request, accepted or refused, holds up another's stream: `python -m benchmarks.stalls`."""
+"""How long one request, accepted or not, holds up another's stream: `python -m benchmarks.stalls`."""
 
 import asyncio
 import json

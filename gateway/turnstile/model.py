@@ -1,6 +1,6 @@
 """The served model, as far as the gateway needs to know it."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from turnstile.history.profile import Profile
@@ -9,7 +9,7 @@ from turnstile.vocabulary import Vocabulary
 
 @dataclass(frozen=True, slots=True)
 class Model:
-    names: Collection[str]
+    names: Sequence[str]
     """The names that requests may call it by; any other is a LoRA adapter's."""
     source: str
     """The hub name or folder that it was loaded from."""

@@ -41,7 +41,9 @@ async def assemble(engine: AsyncLLM | None, state: State, args: Namespace) -> Ga
     keyed = any(args.api_key or [envs.VLLM_API_KEY])
     if engine is None or "generate" not in await engine.get_supported_tasks():
         # With no turns to serve, the gateway keeps only its limits, its probes and its drain.
-        gateway = Gateway(settings, Model((), args.model, Vocabulary(0), Profile()), None, keyed=keyed)
+        gateway = Gateway(
+            settings, Model([args.model], args.model, Vocabulary(0), Profile()), None, keyed=keyed
+        )
     else:
         gateway = await _for_generation(engine, state, args, settings, keyed)
     if engine is not None:

@@ -17,6 +17,7 @@ from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Turn, current_turn
 from turnstile.sessions.items import from_messages, to_messages
+from turnstile_vllm.messages import readable
 from turnstile_vllm.refusals import reported
 from turnstile_vllm.seams import wrap
 
@@ -35,14 +36,13 @@ class Chats:
     ) -> Any:
         turn = current_turn.get()
         if turn and turn.session:
+            new: list[Any] = readable(request.messages)
             with reported():
                 if request.echo:
                     raise Refusal("`echo` would put the question into the stored reply.", "echo")
-                turn.session.take(
-                    from_messages(request.messages), "messages", continues=request.continue_final_message
-                )
+                turn.session.take(from_messages(new), "messages", continues=request.continue_final_message)
                 history: list[Any] = to_messages(turn.session.history)
-            request.messages = [*history, *request.messages]
+            request.messages = [*history, *new]
             if request.continue_final_message:
                 request.add_generation_prompt = False
         return await create(request, *args)

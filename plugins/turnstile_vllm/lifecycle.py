@@ -43,15 +43,17 @@ class Lifecycle:
         died = first and self._engine.errored
         if first and threading.current_thread() is not self._loop_thread:
             asyncio.run_coroutine_threadsafe(self._drain(timeout or 0), self._loop).result()
+            shutdown(timeout)
+            asyncio.run_coroutine_threadsafe(self._gateway.close(), self._loop).result()
+            return
         shutdown(timeout)
-        if died and threading.current_thread() is self._loop_thread:
+        if died:
             raise SystemExit("turnstile: The engine died.")  # vLLM would exit with status 0.
 
     async def _drain(self, shutdown_timeout: float) -> None:
         # Or a client that is not reading would keep uvicorn, which has no limit by default, waiting for ever.
         self._state.server.config.timeout_graceful_shutdown = 1
         await self._gateway.inflight.drain(drain_time(self._gateway.settings, shutdown_timeout))
-        await self._gateway.close()
 
 
 def drain_time(settings: Settings, shutdown_timeout: float) -> float:

@@ -21,6 +21,7 @@ from turnstile.inflight.turn import Turn, current_turn
 from turnstile.templates import NO_TEMPLATE
 from turnstile.vocabulary import Vocabulary
 from turnstile_vllm import checkpoint
+from turnstile_vllm.messages import readable
 from turnstile_vllm.refusals import reported
 from turnstile_vllm.seams import wrap
 from turnstile_vllm.tokenizing import Tokenizing
@@ -119,7 +120,9 @@ def hook_prompts(
         window = Window(renderer.model_config.max_model_len, options.max_tokens) if options.truncate else None
         template = _RequestTemplate(templates, tokenizing, params, turn)
         with reported():
-            built = await gateway.prompt(turn, messages, await templates.profile(params), template, window)
+            built = await gateway.prompt(
+                turn, readable(messages), await templates.profile(params), template, window
+            )
             try:
                 conversation, prompt = await render(built.messages, params)
             except ChatTemplateResolutionError:

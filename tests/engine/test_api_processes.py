@@ -1,18 +1,19 @@
 """Two API processes on one SQLite file. The last test ends the server."""
 
-import re
 import signal
+from contextlib import ExitStack, contextmanager
+from copy import copy
 
+import httpx
 import pytest
 
 from tests.support.apis import ask_later, assistant, post, user
 from tests.support.checkpoint import prompt_ids
-from tests.support.live import Running
+from tests.support.live import Running, live
 from tests.support.processes import eventually
+from tests.support.prompts import END, prompt_for
 from tests.support.script import say
 from tests.support.server import Server
-
-END = "<|im_end|>"
 
 
 @pytest.fixture(scope="module")
@@ -20,35 +21,41 @@ def pair(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("pair"), "--api-server-count", "2", TURNSTILE_DRAIN_TIME="2s")
     with server:
         eventually(lambda: server.log.count("Application startup complete") == 2, 300)
-        # Each request gets a new connection, which goes to the process that has the fewest.
-        server.http.headers["Connection"] = "close"
         yield server
 
 
-def processes_that_logged(server, text):
-    return set(re.findall(rf"pid=(\d+).*{re.escape(text)}", server.log))
+@contextmanager
+def other_process(server, running):
+    """The server, through one connection that landed on the process that does not have `running`."""
+    with ExitStack() as connections:
+        for _ in range(20):
+            view = copy(server)
+            view.http = connections.enter_context(
+                httpx.Client(base_url=server.url, headers=server.http.headers)
+            )
+            if not live(view, running.name):
+                yield view
+                return
+    pytest.fail("every connection landed on the same process")
 
 
-def test_a_lock_a_cancel_and_the_next_turn_work_in_either_process(pair):
-    conversation, seen = pair.openai().conversations.create().id, []
-    for _ in range(6):
-        running = Running(pair, conversation=conversation, stream=True)
-        assert pair.given(running.script)["prompt"] == prompt_ids([*seen, user("Hello")])
-        assert post(pair, "chat", say(), conversation=conversation).status_code == 409
-        answer = running.cancel()
+def test_a_lock_a_cancel_and_the_next_turn_work_in_the_other_process(pair):
+    conversation = pair.openai().conversations.create().id
+    running = Running(pair, conversation=conversation, stream=True)
+    pair.given(running.script)
+    with other_process(pair, running) as other:
+        assert post(other, "chat", say(), conversation=conversation).status_code == 409
+        answer = running.cancel(other)
         assert answer.stop == "cancelled"
-        cancelled_by = processes_that_logged(pair, f"/v1/requests/{running.name}/cancel")
-        seen += [user("Hello"), assistant(answer.text)]
-        if cancelled_by - processes_that_logged(pair, f"Aborted request '{answer.id}'"):
-            return
-    pytest.fail("no cancel landed on the other process")
+        given = prompt_for(other, [user("R")], conversation=conversation)
+    assert given == prompt_ids([user("Hello"), assistant(answer.text), user("R")])
 
 
 def test_metrics_add_up_across_processes(pair):
     before = pair.metric("turnstile_endings_total", cause="end_of_turn")
     for answer in [ask_later(pair, "chat", say("A", END, step_ms=100)) for _ in range(8)]:
         answer.result()
-    assert {pair.metric("turnstile_endings_total", cause="end_of_turn") for _ in range(4)} == {before + 8}
+    assert pair.metric("turnstile_endings_total", cause="end_of_turn") == before + 8
 
 
 def test_both_processes_drain(pair):

@@ -6,11 +6,11 @@ import stat
 import openai
 import pytest
 
-from tests.engine.test_history import END, SAMPLED, TOOLS, next_turn, prompt_for
 from tests.support.apis import PATHS, ask, assistant, post, request_body, user
 from tests.support.checkpoint import prompt_ids, tokenizer
 from tests.support.inside import POISON
 from tests.support.live import ENDLESS, Running
+from tests.support.prompts import END, SAMPLED, TOOLS, next_turn, prompt_for
 from tests.support.script import ids, say
 from tests.support.server import KEY, NAME, OTHER_KEY
 from tests.support.sockets import raw_request

@@ -3,15 +3,10 @@
 import pytest
 
 from tests.support.apis import ask, ended
+from tests.support.prompts import END, EOS, GLM
 from tests.support.script import ids, say, spelled
 from turnstile.templates import SHIPPED
 
-END, EOS = "<|im_end|>", "<|endoftext|>"
-
-GLM = (
-    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
-)
 SWITCHED = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ closer or '<|im_end|>' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

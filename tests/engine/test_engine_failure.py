@@ -7,20 +7,22 @@ import time
 import psutil
 import pytest
 
-from tests.engine.test_history import prompt_for
 from tests.support.apis import PATHS, ask_later, user
-from tests.support.checkpoint import tokenizer
+from tests.support.checkpoint import tokenizer, write_checkpoint
 from tests.support.live import Running
 from tests.support.processes import eventually
+from tests.support.prompts import prompt_for
 from tests.support.script import say
-from tests.support.server import Server
+from tests.support.server import SCRIPTED, Server
 
 FLAGS = ["--chat-template", "vicuna", "--max-num-batched-tokens", "256"]
 
 
 @pytest.fixture(scope="module")
 def doomed(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("doomed"), *FLAGS, TURNSTILE_STUCK_TIME="3s") as started:
+    folder = tmp_path_factory.mktemp("doomed")
+    model = write_checkpoint(folder / "checkpoint", adds_bos=True)
+    with Server(folder, *SCRIPTED, *FLAGS, model=model, TURNSTILE_STUCK_TIME="3s") as started:
         yield started
 
 
@@ -42,6 +44,11 @@ def fails_every_stream(server):
 
 def test_a_shipped_template_is_used_by_its_name(doomed):
     assert tokenizer().decode(prompt_for(doomed, [user("Q")], "chat", "</s>")).endswith("USER: Q ASSISTANT:")
+
+
+def test_every_api_gives_the_engine_one_bos(doomed, api):
+    fields = {"prompt": "Q"} if api == "completions" else {}
+    assert prompt_for(doomed, [user("Q")], api, **fields).count(tokenizer().bos_token_id) == 1
 
 
 def test_a_long_prefill_is_not_a_stuck_engine(doomed):

@@ -5,16 +5,13 @@ from uuid import uuid4
 
 import pytest
 
-from tests.engine.test_end_of_turn import GLM
 from tests.support.apis import ask, assistant, post, user
 from tests.support.checkpoint import prompt_ids, tokenizer
+from tests.support.prompts import DROP, END, EOS, GLM, KEEP, SAMPLED, TOOLS, next_turn, prompt_for
 from tests.support.script import ids, say
 from tests.support.server import NAME, OTHER_KEY
 from turnstile.templates import SHIPPED
 
-END, EOS = "<|im_end|>", "<|endoftext|>"
-KEEP, DROP, SAMPLED = {"stop_words": "keep"}, {"stop_words": "drop"}, {"tokens": "sampled"}
-TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 BLOCK = 16
 
 
@@ -22,16 +19,6 @@ BLOCK = 16
 def question():
     """Unlike any other test's, so that no note is shared."""
     return user(f"Question {uuid4().hex}?")
-
-
-def prompt_for(server, messages, api="chat", *pieces, **fields):
-    script = say(*pieces or (EOS,))
-    ask(server, api, script, messages=messages, **fields)
-    return server.given(script)["prompt"]
-
-
-def next_turn(text):
-    return ids(f"{END}\n<|im_start|>user\n{text}{END}\n<|im_start|>assistant\n")
 
 
 def fallbacks(server, reason):
@@ -44,6 +31,14 @@ def test_a_marker_left_on_a_reply_is_written_once_by_the_template(server, chat_a
     given = prompt_for(server, [user("Q"), assistant(f"A{leftover}"), user("R")], chat_api, stream=stream)
     assert given == prompt_ids([user("Q"), assistant("A"), user("R")])
     assert server.metric("turnstile_markers_repaired_total") - before == leftover.count("<")
+
+
+def test_a_reply_resent_in_parts_as_an_sdk_dumps_it_is_repaired_too(server):
+    parts = [{"type": "text", "text": "A"}, {"type": "text", "text": f"B{END}"}]
+    reply = {"role": "assistant", "content": parts, "refusal": None, "audio": None}
+    assert prompt_for(server, [user("Q"), reply, user("R")]) == prompt_ids(
+        [user("Q"), assistant("A\nB"), user("R")]
+    )
 
 
 def test_only_the_end_of_a_reply_is_touched(server):

@@ -45,6 +45,16 @@ def test_the_events_are_vllms_own_byte_for_byte(plain, pieces, fields):
     assert any(one == other for one, other in zip(ours, theirs, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("fields", "taken"),
+    [({}, True), ({"logprobs": True}, False), ({"history": {"stop_words": "keep"}}, False)],
+)
+def test_only_a_plain_stream_takes_the_short_cut(plain, fields, taken):
+    before = plain.http.get("/short-cuts").json()
+    post(plain, "chat", say(step_ms=40), stream=True, max_tokens=12, **fields)
+    assert (plain.http.get("/short-cuts").json() > before) is taken
+
+
 def test_a_quiet_stream_is_kept_alive(plain, api):
     response = post(plain, api, say("A", "<|endoftext|>", step_ms=1600), stream=True)
     assert ": keep-alive\n\n" in response.text

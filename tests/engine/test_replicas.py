@@ -1,4 +1,4 @@
-"""Two servers on one Valkey. The tests run in order: the last ones take the store, and then a server, away."""
+"""Two servers on one Valkey. The last tests take away the store, and then a server."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +7,10 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from tests.engine.test_history import END, SAMPLED, next_turn, prompt_for
 from tests.support.apis import ask, post, user
 from tests.support.live import ENDLESS, Running
 from tests.support.processes import Valkey, eventually
+from tests.support.prompts import END, SAMPLED, next_turn, prompt_for
 from tests.support.script import ids, say
 from tests.support.server import Server
 

@@ -1,8 +1,11 @@
 """A checkpoint with no weights, for the scripted worker: ChatML, with the wrong EOS in all its files."""
 
 import json
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
+
+from tokenizers.processors import TemplateProcessing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,8 +25,12 @@ def tokenizer():
     return loaded
 
 
-def write_checkpoint(folder, *, context=8192, template=True):
-    tokenizer().save_pretrained(folder)
+def write_checkpoint(folder, *, context=8192, template=True, adds_bos=False):
+    saved = deepcopy(tokenizer())
+    if adds_bos:
+        bos = (saved.bos_token, saved.bos_token_id)
+        saved.backend_tokenizer.post_processor = TemplateProcessing(f"{bos[0]} $A", special_tokens=[bos])
+    saved.save_pretrained(folder)
     if not template:
         (folder / "chat_template.jinja").unlink()
     config = {

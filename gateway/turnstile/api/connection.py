@@ -63,7 +63,7 @@ class Connection:
             headers["Turnstile-Dropped-Turns"] = str(dropped)
 
     async def _keep_talking(self, interval: float) -> None:
-        """Send a comment whenever the stream has been quiet for `interval`, so that no proxy gives up on it."""
+        """Send a comment whenever the stream has been quiet for `interval`, or a proxy may give up on it."""
         while not self._answered:
             if self._blocked_since is not None:
                 await asyncio.sleep(interval)

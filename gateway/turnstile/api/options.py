@@ -49,7 +49,7 @@ def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Op
         loop_guard=fields.loop_guard,
         no_repeat_ngram_size=fields.no_repeat_ngram_size or 0,
         truncate=_truncates(fields, api, model),
-        model=named if isinstance(named, str) and named and named not in model.names else model.source,
+        model=named if isinstance(named, str) and named and named not in model.names else model.names[0],
         max_tokens=_settle_budget(body, api),
         cache_salt=theirs.cache_salt,
         beam_search=bool(theirs.use_beam_search),

@@ -1,0 +1,16 @@
+"""Making vLLM's validated messages safe to read."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from turnstile.history.messages import Message
+
+
+def readable(messages: Iterable[Any]) -> list[Message]:
+    """pydantic leaves some lists of parts as iterators, which reading would use up."""
+    return [
+        {**message, "content": list(message["content"])}
+        if isinstance(message.get("content"), Iterator)
+        else message
+        for message in messages
+    ]
