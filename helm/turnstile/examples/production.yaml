@@ -1,0 +1,53 @@
+# Four GPUs a replica, scaled by KEDA, behind a Gateway, and watched by kube-prometheus-stack.
+model: meta-llama/Llama-3.3-70B-Instruct
+servedModelName: llama
+gpu:
+  count: 4
+resources:
+  requests:
+    cpu: "16"
+    memory: 96Gi
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+settings:
+  max_time: 5m # No longer than drainSeconds, so that no rollout cuts a reply.
+  store_ttl: 7d
+modelCache:
+  persistent: true
+  size: 300Gi
+  accessMode: ReadWriteMany
+huggingFaceToken:
+  existingSecret: hugging-face
+apiKeys:
+  existingSecret: turnstile-keys
+  keys: [web, batch]
+store:
+  valkey:
+    existingSecret: valkey
+httpRoute:
+  enabled: true
+  parentRefs:
+    - {name: public, namespace: gateways}
+  hostnames: [llm.example.com]
+networkPolicy:
+  enabled: true
+  from:
+    - namespaceSelector:
+        matchExpressions:
+          - {key: kubernetes.io/metadata.name, operator: In, values: [gateways, monitoring]}
+  egress:
+    - ports: [{port: 443}, {port: 6379}]
+autoscaling:
+  enabled: true
+  prometheusUrl: http://prometheus-operated.monitoring:9090
+  minReplicas: 2
+  maxReplicas: 6
+monitoring:
+  serviceMonitor:
+    enabled: true
+    labels: {release: kube-prometheus-stack}
+  alerts:
+    enabled: true
+    labels: {release: kube-prometheus-stack}
+  dashboard:
+    enabled: true

@@ -1,0 +1,54 @@
+{{- define "turnstile.name" -}}
+{{- $name := contains .Chart.Name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) -}}
+{{- .Values.fullnameOverride | default $name | replace "." "-" | trunc 63 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "turnstile.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "turnstile.labels" -}}
+{{ include "turnstile.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end -}}
+
+{{- define "turnstile.metadata" -}}
+name: {{ include "turnstile.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "turnstile.labels" . | nindent 2 }}
+{{- end -}}
+
+{{/* Not empty if the store is Valkey. */}}
+{{- define "turnstile.valkey" -}}
+{{- or .Values.store.valkey.url .Values.store.valkey.existingSecret -}}
+{{- end -}}
+
+{{/* This release's series, as a ServiceMonitor labels them. */}}
+{{- define "turnstile.series" -}}
+namespace="{{ .Release.Namespace }}", job="{{ include "turnstile.name" . }}"
+{{- end -}}
+
+{{/* A quoted word. `quote` alone would write a million as 1e+06. */}}
+{{- define "turnstile.word" -}}
+{{- kindIs "string" . | ternary . (toJson .) | quote -}}
+{{- end -}}
+
+{{/* The flags in extraArgs, without their values and spelt one way, with spaces between. */}}
+{{- define "turnstile.flags" -}}
+{{- range .Values.extraArgs -}}
+{{- regexFind "^-[^= ]+" (toString .) | replace "_" "-" }} {{ end -}}
+{{- end -}}
+
+{{/* The server refuses new requests from SIGTERM on, so proxies get this long to drop the pod first. */}}
+{{- define "turnstile.preStopSeconds" -}}
+{{- div .Values.drainSeconds 20 | max 5 | min 15 -}}
+{{- end -}}
+
+{{/* After the drain the server takes up to 5 s to cut what is left; the rest is for the engine's exit. */}}
+{{- define "turnstile.graceSeconds" -}}
+{{- add (include "turnstile.preStopSeconds" .) .Values.drainSeconds 20 -}}
+{{- end -}}

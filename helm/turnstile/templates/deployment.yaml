@@ -1,0 +1,177 @@
+{{- include "turnstile.checks" . -}}
+{{- $name := include "turnstile.name" . -}}
+{{- $valkey := include "turnstile.valkey" . -}}
+{{- $keys := .Values.apiKeys.existingSecret | empty | ternary list .Values.apiKeys.keys -}}
+{{- $parallel := include "turnstile.flags" . | regexMatch "(^| )(--(tensor|pipeline|data)-parallel-size|-tp|-pp|-dp) " -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "turnstile.metadata" . | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ int .Values.replicaCount }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add .Values.startupSeconds (include "turnstile.graceSeconds" .) 600 }}
+  strategy:
+    {{- if $valkey }}
+    type: RollingUpdate
+    rollingUpdate:
+      {{- toYaml .Values.rollingUpdate | nindent 6 }}
+    {{- else }}
+    type: Recreate # The old pod has to let go of the volume.
+    {{- end }}
+  selector:
+    matchLabels:
+      {{- include "turnstile.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- merge (include "turnstile.selector" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      annotations:
+        checksum/settings: {{ toYaml .Values.settings | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      terminationGracePeriodSeconds: {{ include "turnstile.graceSeconds" . }}
+      automountServiceAccountToken: false
+      enableServiceLinks: false # A Service called vllm would set VLLM_PORT, which vLLM reads.
+      securityContext:
+        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      {{- range $field := list "imagePullSecrets" "serviceAccountName" "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+      {{- with get $.Values $field }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: turnstile
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [turnstile, serve]
+          args:
+            - {{ quote .Values.model }}
+            - "--host={{ .Values.host }}"
+            - "--port={{ int .Values.port }}"
+            {{- with .Values.servedModelName }}
+            - {{ printf "--served-model-name=%s" . | quote }}
+            {{- end }}
+            {{- if and (gt (int .Values.gpu.count) 1) (not $parallel) }}
+            - "--tensor-parallel-size={{ int .Values.gpu.count }}"
+            {{- end }}
+            {{- if gt (len $keys) 1 }}
+            - --api-key # vLLM's variable holds only one.
+            {{- range $index, $_ := $keys }}
+            - $(API_KEY_{{ $index }})
+            {{- end }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ include "turnstile.word" . }}
+            {{- end }}
+          env:
+            - name: TURNSTILE_CONFIG
+              value: /etc/turnstile/settings.yaml
+            - name: TURNSTILE_DRAIN_TIME
+              value: "{{ int .Values.drainSeconds }}"
+            - name: TURNSTILE_STORE
+              {{- if .Values.store.valkey.existingSecret }}
+              valueFrom:
+                secretKeyRef:
+                  name: {{ quote .Values.store.valkey.existingSecret }}
+                  key: {{ quote .Values.store.valkey.key }}
+              {{- else }}
+              value: {{ $valkey | default "sqlite:////var/lib/turnstile/store.db" | quote }}
+              {{- end }}
+            {{- range $index, $key := $keys }}
+            - name: {{ eq (len $keys) 1 | ternary "VLLM_API_KEY" (printf "API_KEY_%d" $index) }}
+              valueFrom:
+                secretKeyRef:
+                  name: {{ quote $.Values.apiKeys.existingSecret }}
+                  key: {{ quote $key }}
+            {{- end }}
+            {{- with .Values.huggingFaceToken.existingSecret }}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: {{ quote . }}
+                  key: {{ quote $.Values.huggingFaceToken.key }}
+            {{- end }}
+            {{- range $variable, $value := merge (dict) .Values.env (dict "HOME" "/home/vllm") }}
+            - name: {{ quote $variable }}
+              value: {{ include "turnstile.word" $value }}
+            {{- end }}
+          {{- with .Values.envFrom }}
+          envFrom:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          ports:
+            - name: http
+              containerPort: {{ int .Values.port }}
+          # Stock vLLM has no /ready, so a pod in which the plugin did not load never gets traffic.
+          startupProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: {{ div (add .Values.startupSeconds 4) 5 }}
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 2
+          livenessProbe:
+            httpGet: {path: /live, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+            # A stuck engine finishes no reply, so there is no drain to wait for.
+            terminationGracePeriodSeconds: {{ add (include "turnstile.preStopSeconds" .) 5 }}
+          lifecycle:
+            preStop:
+              sleep:
+                seconds: {{ include "turnstile.preStopSeconds" . }}
+          {{- $resources := deepCopy .Values.resources }}
+          {{- if .Values.gpu.count }}
+          {{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource (int .Values.gpu.count))) }}
+          {{- end }}
+          resources:
+            {{- toYaml $resources | nindent 12 }}
+          securityContext:
+            {{- toYaml .Values.securityContext | nindent 12 }}
+          volumeMounts:
+            - {name: settings, mountPath: /etc/turnstile, readOnly: true}
+            - {name: home, mountPath: /home/vllm}
+            - {name: cache, mountPath: /home/vllm/.cache}
+            - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
+            {{- if not $valkey }}
+            - {name: store, mountPath: /var/lib/turnstile}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: settings
+          configMap:
+            name: {{ $name }}
+        - name: home
+          emptyDir: {}
+        - name: cache
+          {{- if or .Values.modelCache.existingClaim .Values.modelCache.persistent }}
+          persistentVolumeClaim:
+            claimName: {{ .Values.modelCache.existingClaim | default (printf "%s-cache" $name) | quote }}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - name: tmp
+          emptyDir: {}
+        - name: shm
+          emptyDir:
+            medium: Memory
+            sizeLimit: {{ .Values.shmSize }}
+        {{- if not $valkey }}
+        - name: store
+          persistentVolumeClaim:
+            claimName: {{ .Values.store.sqlite.existingClaim | default (printf "%s-store" $name) | quote }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

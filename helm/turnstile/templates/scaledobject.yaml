@@ -1,0 +1,34 @@
+{{- if .Values.autoscaling.enabled }}
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  {{- include "turnstile.metadata" . | nindent 2 }}
+spec:
+  scaleTargetRef:
+    name: {{ include "turnstile.name" . }}
+  {{- with .Values.autoscaling }}
+  minReplicaCount: {{ int .minReplicas }}
+  maxReplicaCount: {{ int .maxReplicas }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        # A pod takes minutes to start, and the queue stays deep meanwhile, so go one at a time.
+        scaleUp:
+          policies:
+            - {type: Pods, value: 1, periodSeconds: 120}
+        scaleDown:
+          stabilizationWindowSeconds: {{ int .scaleDownSeconds }}
+          policies:
+            - {type: Pods, value: 1, periodSeconds: 120}
+  triggers:
+    {{- range $state, $threshold := dict "waiting" .waitingPerReplica "running" .runningPerReplica }}
+    - name: {{ $state }}
+      type: prometheus
+      metadata:
+        serverAddress: {{ quote $.Values.autoscaling.prometheusUrl }}
+        query: sum(avg_over_time(vllm:num_requests_{{ $state }}{ {{- include "turnstile.series" $ -}} }[1m]))
+        threshold: {{ quote $threshold }}
+        ignoreNullValues: "false" # No data is a broken scrape, and no reason to scale down.
+    {{- end }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,173 @@
+# Required: a Hugging Face model name, or a path in one of extraVolumes.
+model: ""
+# The name that clients ask for. Empty means the same as `model`.
+servedModelName: ""
+# More flags of `vllm serve`, one word an entry: ["--max-model-len", "32768"].
+extraArgs: []
+# Turnstile's settings, as in its YAML file: {history: {tokens: sampled}, max_time: 10m}.
+settings: {}
+
+# No image is published. Build the Dockerfile, and name the result here.
+image:
+  repository: vllm-turnstile
+  tag: "" # Empty means the chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# More than one needs store.valkey.
+replicaCount: 1
+
+# How long replies in flight may run on once their pod is told to stop. The preStop pause and the
+# grace period follow from it. A pod with nothing in flight does not wait.
+drainSeconds: 300
+# How long a pod may take to download and load the model before it is restarted.
+startupSeconds: 1800
+# With Valkey only; SQLite's one pod is stopped before the next starts. A surge needs a pod's worth of
+# spare GPUs. Without them, set maxSurge: 0 and maxUnavailable: 1.
+rollingUpdate:
+  maxSurge: 1
+  maxUnavailable: 0
+
+gpu:
+  # For each pod. Also the tensor parallel size, unless extraArgs gives a parallel size. 0 runs on CPU.
+  count: 1
+  resource: nvidia.com/gpu
+# CPU and memory. What /dev/shm holds counts against a memory limit.
+resources:
+  requests:
+    cpu: "2"
+    memory: 8Gi
+# The size of /dev/shm, through which vLLM's processes talk.
+shmSize: 8Gi
+
+# Weights and compiled kernels. By default they last as long as the pod.
+modelCache:
+  persistent: false # Make a claim with the settings below.
+  existingClaim: "" # Or use this one.
+  size: 100Gi
+  storageClass: ""
+  accessMode: ReadWriteOnce # With Valkey, pods overlap, so a claim has to be ReadWriteMany.
+
+# For gated and private models.
+huggingFaceToken:
+  existingSecret: ""
+  key: token
+# Without these, whoever reaches the server may use it, and all share one owner.
+apiKeys:
+  existingSecret: ""
+  keys: [api-key] # The entries of that Secret. Each holds one API key, and is one owner.
+
+# Where conversations live: Valkey if one is named, and otherwise SQLite on a volume.
+store:
+  valkey:
+    url: "" # valkey://HOST:6379, redis://..., or valkeys:// and rediss:// for TLS.
+    existingSecret: "" # Instead of url, when the URL holds a password.
+    key: url
+  sqlite:
+    existingClaim: ""
+    size: 10Gi
+    storageClass: "" # Block storage: SQLite cannot share its log over NFS.
+
+# What the server listens on in its pod. Use "::" in an IPv6 cluster.
+host: 0.0.0.0
+port: 8000
+
+service:
+  type: ClusterIP # Any other type exposes every route, and only those under /v1 need a key.
+  port: 80
+  annotations: {}
+  # ClientIP sends a client inside the cluster back to the pod that has its KV cache.
+  # Gateways and ingress controllers bypass it: see httpRoute.sessionPersistence and examples/ingress.yaml.
+  sessionAffinity: None
+
+# Gateway API. Exposes /v1 only.
+httpRoute:
+  enabled: false
+  parentRefs: [] # Required: [{name: my-gateway, namespace: gateways}].
+  hostnames: []
+  annotations: {}
+  timeout: 1h # For a whole reply. Left to itself, Envoy would cut a stream at 15 s.
+  # Affinity, such as {type: Cookie, sessionName: turnstile}. Needs the Gateway API's experimental channel.
+  sessionPersistence: {}
+
+# For any controller. Exposes /v1 only. Timeouts and body limits are the controller's own annotations.
+ingress:
+  enabled: false
+  className: ""
+  hosts: [] # Empty means any host.
+  tlsSecret: ""
+  annotations: {}
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: false
+  # The peers that may connect: name the ingress controller and Prometheus. Empty means this namespace.
+  from: []
+  # Egress rules. Empty allows all; otherwise DNS is added, and Valkey and the model hub are up to you.
+  egress: []
+
+# Needs KEDA, store.valkey, and a Prometheus that scrapes the pods.
+autoscaling:
+  enabled: false
+  prometheusUrl: ""
+  minReplicas: 1
+  maxReplicas: 4
+  waitingPerReplica: 4 # Scale up when the queue is deeper than this.
+  # Keep a replica for each so many running requests, or an empty queue would undo each scale-up.
+  # Set it a little under what one replica runs at once.
+  runningPerReplica: 32
+  scaleDownSeconds: 600 # How long demand must stay low first.
+
+monitoring:
+  # These two need the Prometheus Operator. `labels` are what your Prometheus selects them by.
+  serviceMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+    loopShare: 0.02 # Of replies.
+    wastedShare: 0.2 # Of generated tokens.
+    fallbackShare: 0.1 # Of prompts.
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+env:
+  # Longer than proxies keep an idle connection. At vLLM's 5 s, one may reuse it as it closes, and answer 502.
+  VLLM_HTTP_TIMEOUT_KEEP_ALIVE: "3700"
+envFrom: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# These meet the "restricted" Pod Security Standard. 2000:0 is the vLLM image's unprivileged user.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 2000
+  runAsGroup: 0
+  fsGroup: 2000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+fullnameOverride: ""
+serviceAccountName: ""
+runtimeClassName: ""
+priorityClassName: ""
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
