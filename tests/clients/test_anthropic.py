@@ -1,0 +1,62 @@
+"""Anthropic's SDK, with every answer validated against its types."""
+
+import anthropic
+import pytest
+
+from tests.support.apis import assistant, user
+from tests.support.script import say
+from tests.support.server import KEY, NAME
+
+
+@pytest.fixture
+def client(server):
+    # vLLM looks for its key in `Authorization`, where the SDK puts `auth_token` but not `api_key`.
+    options = {"auth_token": KEY, "max_retries": 0, "_strict_response_validation": True}
+    with anthropic.Anthropic(base_url=server.url, **options) as made:
+        yield made
+
+
+def request(script, messages=None, **fields):
+    messages = messages or [user("Hello")]
+    return {
+        "model": NAME,
+        "max_tokens": 2000,
+        "messages": messages,
+        "extra_body": {"vllm_xargs": script},
+    } | fields
+
+
+@pytest.mark.parametrize(
+    ("words", "how", "fields", "ending"),
+    [
+        ("Hi<|im_end|> more", {}, {}, ("end_turn", None)),
+        ("HiSTOP more", {}, {"stop_sequences": ["STOP"]}, ("stop_sequence", "STOP")),
+        ("Hi more", {}, {"max_tokens": 1}, ("max_tokens", None)),
+        ("Hi", {"cycle": 1}, {}, ("max_tokens", None)),
+    ],
+    ids=["end of turn", "stop", "budget", "loop"],
+)
+def test_every_ending_is_valid_whole_and_streamed(client, words, how, fields, ending):
+    asked = request(say(words, **how), **fields)
+    with client.messages.stream(**asked) as stream:
+        streamed = stream.get_final_message()
+    for message in (client.messages.create(**asked), streamed):
+        assert (message.stop_reason, message.stop_sequence) == ending
+        assert set(message.content[0].text.split("Hi")) == {""}
+
+
+def test_a_marker_in_a_resent_reply_is_neither_counted_nor_sent(client, server):
+    clean, marked = ([user("One"), assistant(reply), user("Three")] for reply in ("Two", "Two<|endoftext|>"))
+    script = say("Four<|im_end|>")
+    client.messages.create(**request(script, marked))
+    counts = {
+        client.messages.count_tokens(model=NAME, messages=chat).input_tokens for chat in (clean, marked)
+    }
+    assert counts == {len(server.given(script)["prompt"])}
+
+
+def test_a_refusal_arrives_in_anthropics_shape(client):
+    with pytest.raises(anthropic.BadRequestError) as refused:
+        client.messages.create(**request(say("Hi"), stop_sequences=["x" * 2000]))
+    assert refused.value.body["error"]["type"] == "invalid_request_error"
+    assert "stop_sequences" in refused.value.body["error"]["message"]
