@@ -1,0 +1,125 @@
+"""Rendering the chart, and doing for its pod what a kubelet would."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import httpx
+import yaml
+
+from tests.support.processes import Process, eventually, program
+from tests.support.server import BIN, KEY, ROOT, Server, environment
+
+CHART = ROOT / "helm" / "turnstile"
+EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(CHART.glob("examples/*.yaml"))}
+RELEASE, NAMESPACE = "turnstile", "llm"
+
+
+def run(name, *arguments, given=None, kubeconfig=os.devnull, check=True):
+    """The environment is bare, so that nothing can find the developer's own cluster."""
+    with TemporaryDirectory() as home:
+        done = subprocess.run(
+            [program(name), *map(str, arguments)],
+            input=json.dumps(given),
+            env={"KUBECONFIG": str(kubeconfig), "HOME": home},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def template(values, *, release=RELEASE, check=True):
+    flags = ["--namespace", NAMESPACE, "--kube-version", "1.34.0", "--values", "-"]
+    return run("helm", "template", release, CHART, *flags, given={"model": "org/model"} | values, check=check)
+
+
+class Manifests(list):
+    def all(self, kind):
+        return [manifest for manifest in self if manifest["kind"] == kind]
+
+    def one(self, kind):
+        (manifest,) = self.all(kind)
+        return manifest
+
+    @property
+    def pod(self):
+        return self.one("Deployment")["spec"]["template"]["spec"]
+
+    @property
+    def container(self):
+        return self.pod["containers"][0]
+
+    def volume_at(self, path):
+        (mount,) = [mount for mount in self.container["volumeMounts"] if mount["mountPath"] == path]
+        (volume,) = [volume for volume in self.pod["volumes"] if volume["name"] == mount["name"]]
+        return volume
+
+    def mount(self, root, secrets):
+        """Lays the volumes out under `root`, and gives the container's variables, pointed there."""
+        paths = tuple(mount["mountPath"] for mount in self.container["volumeMounts"])
+        maps = {found["metadata"]["name"]: found["data"] for found in self.all("ConfigMap")}
+        for path in paths:
+            Path(f"{root}{path}").mkdir(parents=True, exist_ok=True)
+            if source := self.volume_at(path).get("configMap"):
+                for name, content in maps[source["name"]].items():
+                    Path(f"{root}{path}", name).write_text(content)
+        variables = {}
+        for variable in self.container["env"]:
+            if reference := variable.get("valueFrom", {}).get("secretKeyRef"):
+                value = secrets[reference["name"]][reference["key"]]
+            else:
+                value = re.sub(f"(?:^|(?<=^sqlite:///))(?={'|'.join(paths)})", str(root), variable["value"])
+            variables[variable["name"]] = value
+        return variables
+
+
+def render(values, **how):
+    return Manifests(filter(None, yaml.safe_load_all(template(values, **how).stdout)))
+
+
+class Pod(Server):
+    """The rendered command and environment, as a process."""
+
+    def __init__(self, folder, manifests, secrets):
+        self.folder = folder
+        self.container = manifests.container
+        self.grace = manifests.pod["terminationGracePeriodSeconds"]
+        self.ports = {port["name"]: port["containerPort"] for port in self.container["ports"]}
+        self.port = self.ports[manifests.one("Service")["spec"]["ports"][0]["targetPort"]]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
+        (folder / "puppet.jsonl").touch()
+        variables = manifests.mount(folder / "root", secrets)
+        name, *words = [
+            re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], word)
+            for word in self.container["command"] + self.container["args"]
+        ]
+        assert "--host=127.0.0.1" in words
+        Process.__init__(self, [BIN / name, *words], folder / "server.log", environment(folder, **variables))
+
+    def passes(self, probe):
+        """As a kubelet asks: with no key, on a new connection."""
+        assert self.process.poll() is None, self.log
+        action = self.container[f"{probe}Probe"]["httpGet"]
+        with suppress(httpx.TransportError):
+            url = f"http://127.0.0.1:{self.ports[action['port']]}{action['path']}"
+            return httpx.get(url, timeout=120).is_success
+        return False
+
+    def started(self):
+        eventually(lambda: self.passes("startup"), 900)
+        return self
+
+    def terminate(self):
+        """Only the container's first process gets the signal."""
+        self.process.send_signal(signal.SIGTERM)
+
+    def __enter__(self):
+        return self

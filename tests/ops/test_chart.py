@@ -1,0 +1,184 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+import os
+
+import pytest
+
+from tests.ops.chart import CHART, EXAMPLES, render, run, template
+from turnstile import settings
+from turnstile_vllm.command import SHUTDOWN_MARGIN
+
+VALKEY = {"store": {"valkey": {"url": "valkey://valkey:6379"}}}
+SCALED = {"enabled": True, "prometheusUrl": "http://prometheus:9090"}
+SECRETS = {
+    "turnstile-keys": {"api-key": "one", "web": "two", "batch": "three"},
+    "hugging-face": {"token": "hf_token"},
+    "valkey": {"url": "valkeys://:password@valkey"},
+}
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_passes_helms_lint(example):
+    flags = ["--strict", "--kube-version", "1.34.0", "--values", "-"]
+    assert "[WARNING]" not in run("helm", "lint", CHART, *flags, given=EXAMPLES[example]).stdout
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"model": ""}, "Name the model to serve"),
+        ({"replicaCount": 2}, "needs a Valkey URL"),
+        ({"autoscaling": SCALED}, "needs a Valkey URL"),
+        (VALKEY | {"autoscaling": {"enabled": True}}, "set autoscaling.prometheusUrl"),
+        (VALKEY | {"autoscaling": SCALED | {"minReplicas": 9}}, "is above autoscaling.maxReplicas"),
+        (VALKEY | {"autoscaling": SCALED, "extraArgs": ["--disable-log-stats"]}, "turns off the metrics"),
+        (VALKEY | {"modelCache": {"persistent": True}}, "needs modelCache.accessMode=ReadWriteMany"),
+        ({"store": {"valkey": {"url": "redis://a", "existingSecret": "b"}}}, "not both"),
+        ({"httpRoute": {"enabled": True}}, "set httpRoute.parentRefs"),
+        ({"extraArgs": ["--port", 9000]}, "Set port instead"),
+        ({"extraArgs": ["--shutdown_timeout=0"]}, "Set drainSeconds instead"),
+        ({"settings": {"drain_time": 5}}, "Set drainSeconds instead"),
+        ({"env": {"TURNSTILE_STORE": "none"}}, "Set store instead"),
+        ({"replicas": 2}, "'replicas' not allowed"),
+        ({"port": 70000}, "/port"),
+        ({"drainSeconds": "5m"}, "/drainSeconds"),
+        ({"store": {"valkey": {"url": "valkey:6379"}}}, "/store/valkey/url"),
+        ({"httpRoute": {"timeout": "1 hour"}}, "/httpRoute/timeout"),
+    ],
+)
+def test_values_that_cannot_work_are_refused_by_name(values, said):
+    assert said in template(values, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("example", "store", "max_time"),
+    [
+        ("single", "sqlite:///{root}/var/lib/turnstile/store.db", None),
+        ("ingress", "valkey://valkey:6379", None),
+        ("production", SECRETS["valkey"]["url"], 300),
+    ],
+)
+def test_the_gateway_reads_its_settings_from_the_pod(example, store, max_time, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", render(EXAMPLES[example]).mount(tmp_path, SECRETS))
+    loaded = settings.load()
+    assert (loaded.store, loaded.max_time, loaded.drain_time) == (store.format(root=tmp_path), max_time, 300)
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        ("single", {"VLLM_API_KEY": "one"}),
+        ("production", {"API_KEY_0": "two", "API_KEY_1": "three", "HF_TOKEN": "hf_token"}),
+    ],
+)
+def test_keys_and_tokens_come_from_secrets(example, expected, tmp_path):
+    assert expected.items() <= render(EXAMPLES[example]).mount(tmp_path, SECRETS).items()
+
+
+@pytest.mark.parametrize(("drain", "pause"), [(0, 5), (200, 10), (1_000_000, 15)])
+def test_the_grace_period_outlasts_the_pause_and_the_drain(drain, pause):
+    rendered = render({"drainSeconds": drain})
+    assert {"name": "TURNSTILE_DRAIN_TIME", "value": str(drain)} in rendered.container["env"]
+    assert rendered.container["lifecycle"]["preStop"]["sleep"]["seconds"] == pause
+    assert rendered.pod["terminationGracePeriodSeconds"] > pause + drain + SHUTDOWN_MARGIN
+
+
+@pytest.mark.parametrize(
+    ("count", "extra", "flags"),
+    [
+        (0, [], []),
+        (1, ["--max-model-len", 1_000_000], ["--max-model-len", "1000000"]),
+        (4, ["-cc", '{"mode": 0}'], ["--tensor-parallel-size=4", "-cc", '{"mode": 0}']),
+        (4, ["--data_parallel_size=4"], ["--data_parallel_size=4"]),
+        (4, ["-tp", "2", "-pp", "2"], ["-tp", "2", "-pp", "2"]),
+    ],
+)
+def test_every_gpu_asked_for_is_used_unless_the_flags_say_how(count, extra, flags):
+    container = render({"gpu": {"count": count}, "extraArgs": extra}).container
+    assert container["args"] == ["org/model", "--host=0.0.0.0", "--port=8000", *flags]
+    assert container["resources"].get("limits") == ({"nvidia.com/gpu": count} if count else None)
+
+
+@pytest.mark.parametrize(
+    ("values", "strategy", "made", "mounted"),
+    [
+        ({}, "Recreate", ["turnstile-store"], {"/var/lib/turnstile": "turnstile-store"}),
+        (
+            {"store": {"sqlite": {"existingClaim": "mine"}}, "modelCache": {"persistent": True}},
+            "Recreate",
+            ["turnstile-cache"],
+            {"/var/lib/turnstile": "mine", "/home/vllm/.cache": "turnstile-cache"},
+        ),
+        (VALKEY, "RollingUpdate", [], {}),
+        (VALKEY | {"modelCache": {"existingClaim": "m"}}, "RollingUpdate", [], {"/home/vllm/.cache": "m"}),
+    ],
+)
+def test_the_volumes_and_the_strategy_suit_the_store(values, strategy, made, mounted):
+    rendered = render(values)
+    volumes = {m["mountPath"]: rendered.volume_at(m["mountPath"]) for m in rendered.container["volumeMounts"]}
+    assert volumes["/dev/shm"]["emptyDir"]["medium"] == "Memory"
+    assert rendered.one("Deployment")["spec"]["strategy"]["type"] == strategy
+    assert [claim["metadata"]["name"] for claim in rendered.all("PersistentVolumeClaim")] == made
+    assert mounted == {
+        path: claim["claimName"]
+        for path, volume in volumes.items()
+        if (claim := volume.get("persistentVolumeClaim"))
+    }
+
+
+def test_the_route_exposes_only_v1_and_waits_for_a_long_reply():
+    sticky = {"type": "Cookie", "sessionName": "turnstile"}
+    route = {"enabled": True, "parentRefs": [{"name": "public"}], "sessionPersistence": sticky}
+    rendered = render({"httpRoute": route, "service": {"port": 81}}, release="chat")
+    service = rendered.one("Service")
+    assert rendered.one("HTTPRoute")["spec"]["rules"] == [
+        {
+            "matches": [{"path": {"type": "PathPrefix", "value": "/v1"}}],
+            "backendRefs": [{"name": service["metadata"]["name"], "port": 81}],
+            "timeouts": {"request": "1h", "backendRequest": "1h"},
+            "sessionPersistence": sticky,
+        }
+    ]
+    assert service["spec"]["ports"][0]["port"] == 81
+
+
+def test_every_selector_finds_its_own_release_and_no_other():
+    ours, theirs = (render(EXAMPLES["production"], release=release) for release in ("chat", "code"))
+
+    def selects(rendered):
+        pod = rendered.one("Deployment")["spec"]["template"]["metadata"]["labels"].items()
+        service = rendered.one("Service")["metadata"]["labels"].items()
+        return {
+            ours.one("Service")["spec"]["selector"].items() <= pod,
+            ours.one("PodDisruptionBudget")["spec"]["selector"]["matchLabels"].items() <= pod,
+            ours.one("NetworkPolicy")["spec"]["podSelector"]["matchLabels"].items() <= pod,
+            ours.one("ServiceMonitor")["spec"]["selector"]["matchLabels"].items() <= service,
+        }
+
+    assert (selects(ours), selects(theirs)) == ({True}, {False})
+
+
+def test_the_autoscaler_alone_sets_the_number_of_replicas():
+    rendered = render(EXAMPLES["production"])
+    deployment = rendered.one("Deployment")
+    assert rendered.one("ScaledObject")["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+    assert "replicas" not in deployment["spec"]
+
+
+def test_a_network_policy_with_no_peers_admits_only_its_namespace():
+    policy = render({"networkPolicy": {"enabled": True}}).one("NetworkPolicy")["spec"]
+    assert policy["ingress"] == [{"ports": [{"port": 8000}], "from": [{"podSelector": {}}]}]
+    assert policy["policyTypes"] == ["Ingress"]
+
+
+def test_each_release_has_a_dashboard_of_its_own():
+    uids = set()
+    for release in ("chat", "code"):
+        rendered = render({"monitoring": {"dashboard": {"enabled": True}}}, release=release)
+        (found,) = [m for m in rendered.all("ConfigMap") if "grafana_dashboard" in m["metadata"]["labels"]]
+        (dashboard,) = map(json.loads, found["data"].values())
+        chosen = {v["name"]: v["current"]["value"] for v in dashboard["templating"]["list"] if "current" in v}
+        assert chosen == {"namespace": "llm", "job": f"{release}-turnstile"}
+        uids.add(dashboard["uid"])
+    assert len(uids) == 2

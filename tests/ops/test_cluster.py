@@ -1,0 +1,65 @@
+"""The chart against a real API server."""
+
+import pytest
+
+from tests.ops.chart import EXAMPLES, RELEASE
+
+LEAST = {"model": "org/model"}
+SCHEDULED = LEAST | {
+    "ingress": {"enabled": True, "tlsSecret": "tls"},
+    "service": {"sessionAffinity": "ClientIP"},
+    "env": {"OMP_NUM_THREADS": 4},
+    "envFrom": [{"secretRef": {"name": "more"}}],
+    "extraVolumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+    "extraVolumeMounts": [{"name": "models", "mountPath": "/models"}],
+    "imagePullSecrets": [{"name": "registry"}],
+    "serviceAccountName": "llm",
+    "nodeSelector": {"pool": "gpu"},
+    "podLabels": {"team": "llm"},
+    "podAnnotations": {"note": "kept"},
+}
+CASES = EXAMPLES | {"a model name alone": LEAST, "the other values": SCHEDULED}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_release_installs_upgrades_and_rolls_back(cluster, case):
+    namespace = cluster.namespace()
+
+    def state():
+        pod = cluster.get(namespace, "deployment")["spec"]["template"]
+        return pod, cluster.get(namespace, "configmap")["data"]["settings.yaml"]
+
+    notes = cluster.deploy("install", namespace, CASES[case]).stdout
+    assert ("there is no API key" in notes) == ("apiKeys" not in CASES[case])
+    pod, settings = state()
+    # A Deployment is admitted whatever its pods ask for; only a pod meets the security standard.
+    metadata = {"name": "pod", "namespace": namespace}
+    cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod["spec"]})
+
+    cluster.deploy("upgrade", namespace, CASES[case] | {"settings": {"stop": ["END"]}})
+    new_pod, new_settings = state()
+    assert "END" in new_settings
+    assert new_pod != pod, "new settings would not restart the pods"
+
+    cluster.helm(namespace, "rollback", RELEASE)
+    assert state() == (pod, settings)
+
+
+def test_moving_to_valkey_and_back_keeps_the_sqlite_volume(cluster):
+    namespace = cluster.namespace()
+
+    def state():
+        spec = cluster.get(namespace, "deployment")["spec"]
+        return spec["replicas"], spec["strategy"]["type"]
+
+    def volume():
+        return cluster.get(namespace, "pvc", f"{RELEASE}-store")["metadata"]
+
+    cluster.deploy("install", namespace, LEAST)
+    first = volume()["uid"]
+    cluster.deploy("upgrade", namespace, EXAMPLES["ingress"])
+    assert state() == (2, "RollingUpdate")
+    cluster.helm(namespace, "rollback", RELEASE)
+    assert state() == (1, "Recreate")
+    cluster.helm(namespace, "uninstall", RELEASE)
+    assert (volume()["uid"], volume().get("deletionTimestamp")) == (first, None)

@@ -1,0 +1,168 @@
+"""The dashboard, the alerts and the autoscaler's queries, in a real Prometheus."""
+
+import json
+import math
+import re
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.ops.chart import CHART, EXAMPLES, NAMESPACE, RELEASE, render, run
+from tests.ops.traffic import read_until, streaming
+from tests.support.apis import ask
+from tests.support.processes import Process, eventually, free_port, program
+from tests.support.script import say
+
+DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
+PANELS = {panel["title"]: panel["targets"] for panel in DASHBOARD["panels"] if panel["type"] != "row"}
+OURS = {"namespace": NAMESPACE, "job": RELEASE}
+"""What the Prometheus Operator labels a ServiceMonitor's targets with, as well as `pod`."""
+
+
+@pytest.fixture(scope="module")
+def rendered():
+    return render(EXAMPLES["production"])
+
+
+@pytest.fixture(scope="module")
+def rules(rendered, tmp_path_factory):
+    path = tmp_path_factory.mktemp("rules") / "rules.yaml"
+    path.write_text(json.dumps(rendered.one("PrometheusRule")["spec"]))
+    return path
+
+
+def alerts(rendered):
+    (group,) = rendered.one("PrometheusRule")["spec"]["groups"]
+    return {rule["alert"]: rule for rule in group["rules"]}
+
+
+@pytest.fixture(scope="module")
+def query(server, rendered, tmp_path_factory):
+    """Asks a Prometheus that has watched the server under a mixed load."""
+    folder, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{free_port()}"
+    (endpoint,) = rendered.one("ServiceMonitor")["spec"]["endpoints"]
+    targets = {"targets": [f"127.0.0.1:{server.port}"], "labels": OURS | {"pod": "pod"}}
+    job = {"job_name": "pods", "metrics_path": endpoint["path"], "static_configs": [targets]}
+    (folder / "config").write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
+    flags = [f"--config.file={folder}/config", f"--storage.tsdb.path={folder}/data"]
+
+    def values(expression):
+        response = httpx.get(f"http://{address}/api/v1/query", params={"query": expression}, timeout=60)
+        return [
+            (found["metric"], float(found["value"][1]))
+            for found in response.raise_for_status().json()["data"]["result"]
+        ]
+
+    def scrapes():
+        with suppress(httpx.HTTPError):
+            return sum(count for _, count in values("sum_over_time(up[1h])"))
+        return 0
+
+    with Process([program("prometheus"), *flags, f"--web.listen-address={address}"], folder / "log", {}):
+        server.http.get("/live")
+        eventually(scrapes, 120)
+        for _ in range(2):
+            ask(server, "chat", say("Hello", "<|im_end|>"))
+            ask(server, "chat", say("Hello STOP"), stop="STOP", stream=True)
+            ask(server, "chat", say(" again and", cycle=1, burst=8), max_tokens=4000)
+        with streaming(server, abandoned := say("Hello", step_ms=20)) as lines:
+            read_until(lines, "Hello")
+            so_far = scrapes()
+            eventually(lambda: scrapes() >= so_far + 2, 60)
+        server.emitted(abandoned)
+        so_far = scrapes()
+        eventually(lambda: scrapes() >= so_far + 2, 60)
+        yield values
+
+
+def filled(expression):
+    """As Grafana sends it."""
+    return re.sub(r"\$(\w+)", lambda found: (OURS | {"__rate_interval": "10m"})[found[1]], expression)
+
+
+@pytest.mark.parametrize("panel", PANELS)
+def test_every_dashboard_query_returns_data(query, panel):
+    for target in PANELS[panel]:
+        results = query(filled(target["expr"]))
+        assert results, target["expr"]
+        for labels, value in results:
+            assert math.isfinite(value), target["expr"]
+            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= labels.keys()
+
+
+@pytest.mark.parametrize(
+    ("panel", "causes"),
+    [
+        ("Replies by ending", {"end_of_turn", "stop", "repetition_detected", "disconnect"}),
+        ("Generated tokens of aborted replies", {"repetition_detected", "disconnect"}),
+    ],
+)
+def test_the_dashboard_shows_what_happened(query, panel, causes):
+    assert {labels["cause"] for labels, rate in query(filled(PANELS[panel][0]["expr"])) if rate} == causes
+
+
+def test_the_autoscaler_sees_the_load(query, rendered):
+    triggers = rendered.one("ScaledObject")["spec"]["triggers"]
+    found = {trigger["name"]: query(trigger["metadata"]["query"]) for trigger in triggers}
+    assert {name: len(results) for name, results in found.items()} == {"running": 1, "waiting": 1}
+    assert found["running"][0][1] > 0
+
+
+def test_every_series_that_an_alert_reads_is_served(query, rendered):
+    expressions = "".join(rule["expr"] for rule in alerts(rendered).values())
+    # A healthy server has no 5xx; the rollout's tests see a stuck one count them.
+    selectors = set(re.findall(r"[\w:]+{.*?}", expressions.replace("5xx", "2xx")))
+    assert len(selectors) >= len(alerts(rendered))
+    assert [selector for selector in selectors if not query(selector)] == []
+
+
+LOOPS, ENDINGS = "turnstile_loops_total{}", 'turnstile_endings_total{cause="stop"}'
+MADE, PROMPTS = "vllm:generation_tokens_total{}", "turnstile_prompt_cached_ratio_count{}"
+ABANDONED = 'turnstile_aborted_generated_tokens_total{cause="disconnect"}'
+CANCELLED = 'turnstile_aborted_generated_tokens_total{cause="cancelled"}'
+ERRORS, NO_NOTE = "turnstile_store_errors_total{}", 'turnstile_history_fallbacks_total{reason="no_note"}'
+FAILED_PROBES = 'http_requests_total{handler="/live", status="5xx"}'
+
+# A sample a minute, in promtool's notation; and the alert, if any, that fires at the thirtieth.
+HISTORIES = {
+    "a tenth loop": ({LOOPS: "0+10x30", ENDINGS: "0+100x30"}, "TurnstileRepliesLoop", {}),
+    "a hundredth loop": ({LOOPS: "0+1x30", ENDINGS: "0+100x30"}, None, {}),
+    "one loop on a quiet day": ({LOOPS: "0x17 1x12", ENDINGS: "0x17 1x12"}, None, {}),
+    "half abandoned": ({ABANDONED: "0+500x30", MADE: "0+1000x30"}, "TurnstileTokensWasted", {}),
+    "a tenth abandoned": ({ABANDONED: "0+100x30", MADE: "0+1000x30"}, None, {}),
+    "half cancelled on purpose": ({CANCELLED: "0+500x30", MADE: "0+1000x30"}, None, {}),
+    "the store keeps failing": ({ERRORS: "0x24 5+5x5"}, "TurnstileStoreDown", {}),
+    "the store failed once": ({ERRORS: "0x28 3x1"}, None, {}),
+    "stuck, then restarted": ({FAILED_PROBES: "_x26 4 stale"}, "TurnstileEngineStuck", {"pod": "pod"}),
+    "stuck again": ({FAILED_PROBES: "1x28 2 3"}, "TurnstileEngineStuck", {"pod": "pod"}),
+    "stuck long ago": ({FAILED_PROBES: "1x30"}, None, {}),
+    "half fall back": (
+        {NO_NOTE: "0+50x30", PROMPTS: "0+100x30"},
+        "TurnstileHistoryFallsBack",
+        {"reason": "no_note"},
+    ),
+    "a few fall back": ({NO_NOTE: "0+2x30", PROMPTS: "0+100x30"}, None, {}),
+}
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_an_alert_fires_for_its_trouble_and_for_nothing_else(rendered, rules, history, tmp_path):
+    series, firing, labels = HISTORIES[history]
+    inputs = [
+        {"series": name.replace("{", f'{{namespace="{namespace}", job="{RELEASE}", pod="pod", '), "values": v}
+        for name, v in series.items()
+        for namespace in (NAMESPACE, "another")
+    ]
+    checks = []
+    for name, rule in alerts(rendered).items():
+        alert = {"exp_labels": OURS | labels | rule["labels"], "exp_annotations": rule["annotations"]}
+        checks.append({"eval_time": "30m", "alertname": name, "exp_alerts": [alert] * (name == firing)})
+    case = {"interval": "1m", "input_series": inputs, "alert_rule_test": checks}
+    (tmp_path / "case.yaml").write_text(json.dumps({"rule_files": [str(rules)], "tests": [case]}))
+    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "case.yaml").stdout
+
+
+def test_every_alert_is_fired_above_and_says_what_to_do(rendered):
+    assert {firing for _, firing, _ in HISTORIES.values() if firing} == alerts(rendered).keys()
+    assert all(rule["annotations"]["action"] for rule in alerts(rendered).values())
