@@ -62,7 +62,7 @@ class Inflight:
             self.cut(turn, cause)
 
     def ended(self, turn: Turn, choice: Choice, ending: Ending) -> None:
-        choice.ending = choice.reply.ending = ending  # A reply cannot see a budget or an abort by itself.
+        choice.ending = ending
         metrics.endings.labels(ending.cause).inc()
         if choice.reply.looped:
             metrics.loops.inc()
