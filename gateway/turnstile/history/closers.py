@@ -9,6 +9,8 @@ from turnstile.history.policy import StopWords
 from turnstile.history.profile import Profile
 from turnstile.history.template import TAG, Template
 
+_SEAM = TAG[::-1]  # The messages may hold the tag itself.
+
 
 def closer_under(stop_words: StopWords, profile: Profile) -> str:
     closer = profile.closer
@@ -30,17 +32,23 @@ async def render(
         closed.pop()
     terminator = profile.layout.terminator
     if not terminator:
-        edited = list(messages)
-        for index in closed:
-            edited[index] = with_ending(
-                messages[index], ending_of(messages[index]) + closer.removesuffix(written)
-            )
-        return await template.render(edited)
+        return await _append(template, messages, closed, written, closer)
     # After a tool call only the terminator may be the same, so match no more than what changes.
     before, _, after = written.rpartition(terminator)
     if closer.startswith(before) and closer[len(before) :].endswith(after):
         written, closer = terminator, closer[len(before) :].removesuffix(after)
     return await _replace_after(template, messages, closed, written, closer, profile.leftovers)
+
+
+async def _append(
+    template: Template, messages: Sequence[Message], replies: Sequence[int], old: str, new: str
+) -> str | None:
+    """Put `new` in the replies themselves, where `old` is mere white space and too common to look for."""
+    edited = list(messages)
+    for index in replies:
+        edited[index] = with_ending(messages[index], ending_of(messages[index]) + new + _SEAM)
+    text = await template.render(edited)
+    return text and text.replace(_SEAM + old, "").replace(_SEAM, "")
 
 
 async def _replace_after(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from turnstile.history.profile import Profile
-from turnstile.stops.endings import Cause
 from turnstile.stops.reply import Prefix, Reply
 
 
@@ -44,21 +43,21 @@ def note_of(
     reply: Reply, text: str, prompt_length: int, profile: Profile, fingerprint: str | None, dropped: int = 0
 ) -> Note:
     """`text` is what the client saw. Without a `fingerprint`, the ids are not noted."""
-    assert reply.ending is not None
-    word = reply.hidden_stop
-    is_word = reply.ending.cause is Cause.STOP and not profile.without_leftovers(text + word)[1]
-    if fingerprint is None:
-        return Note(word if is_word else "")
-    kept = reply.through_stop() if is_word else reply.before_stop()
-    shown = reply.before_stop() if word else kept
-    ended = bool(reply.tokens) and reply.tokens[-1] in profile.end.ids and not is_word
-    return Note(
-        word if is_word else "",
-        Sample(
-            fingerprint,
-            Prefix(prompt_length + shown.tokens, shown.rest),
-            Prefix(prompt_length + kept.tokens, kept.rest),
-            reply.tokens[-1] if ended else None,
-            dropped,
-        ),
-    )
+    # A reply that was cut from outside, as by the token budget, knows of no ending.
+    stop = reply.ending.stop if reply.ending else None
+    hidden = reply.hidden_stop
+    before = reply.before_stop()
+    word, kept, last_token = hidden, reply.through_stop(), None
+    if stop is None or profile.without_leftovers(text + hidden)[1]:
+        # The template writes its own markers, so of a stop that ends in one only the rest is a word.
+        head, markers = profile.without_leftovers(stop if isinstance(stop, str) else "")
+        word = head if markers else ""
+        kept = Prefix(before.tokens, before.rest + word)
+        if reply.tokens and reply.tokens[-1] in profile.end.ids:
+            last_token = reply.tokens[-1]
+    sample = None
+    if fingerprint is not None:
+        shown = before if hidden else kept
+        shown, kept = (Prefix(prompt_length + part.tokens, part.rest) for part in (shown, kept))
+        sample = Sample(fingerprint, shown, kept, last_token, dropped)
+    return Note(word if hidden else "", sample)

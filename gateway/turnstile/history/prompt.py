@@ -61,6 +61,10 @@ async def build(
     fallback = None
     if memory and (replies := reply_keys(memory.scope, messages)):
         notes = await memory.notes.find(list(replies))
+        if template.continues and messages[-1].get("role") == "assistant":
+            *_, last = replies
+            if last not in notes:
+                del replies[last]  # The caller's own opening words were never a turn, so no note is missing.
         if policy.stop_words is StopWords.KEEP:
             messages = _with_stop_words(messages, replies, notes)
             if len(notes) < len(replies):
@@ -114,6 +118,6 @@ async def _extend(
         if after is None:
             return Prompt(messages, fallback=Fallback.TEMPLATE)
         prefix = sample.kept if policy.stop_words is StopWords.KEEP else sample.shown
-        new = await sampled.encode_continuation(template, prefix.rest + after)
-        return Prompt(messages, ids=ids[: prefix.tokens] + new, fallback=obstacle, dropped=sample.dropped)
+        extended = await sampled.extend(template, ids[: prefix.tokens], prefix.rest + after, profile)
+        return Prompt(messages, ids=extended, fallback=obstacle, dropped=sample.dropped)
     return Prompt(messages, fallback=obstacle)

@@ -41,6 +41,16 @@ async def text_after(
     return after
 
 
+async def extend(template: Template, ids: list[int], text: str, profile: Profile) -> list[int]:
+    """`ids`, and then those of `text`."""
+    for marker in profile.layout.markers:
+        # A reply that was cut between the markers of its closer holds the first already.
+        opens = marker != profile.layout.terminator and text.lstrip().startswith(marker)
+        if opens and ids[-1:] == await encode_continuation(template, marker):
+            text = text.partition(marker)[2]
+    return ids + await encode_continuation(template, text)
+
+
 async def encode_continuation(template: Template, text: str) -> list[int]:
     anchor, ids = await template.encode(_ANCHOR), await template.encode(_ANCHOR + text)
     return ids[len(anchor) :] if ids[: len(anchor)] == anchor else await template.encode(text)

@@ -1,9 +1,9 @@
 """Dropping the oldest turns of a conversation that no longer fits the context.
 
 Dropping one turn at a time would change the start of every prompt, and with it lose the whole
-prefix cache on every turn. So a conversation is cut only at marks about a third of a context apart.
-The marks are measured from its start, so they stay put as it grows, and every replica finds the
-same ones with no state.
+prefix cache on every turn. So a conversation is cut only at marks about a quarter of a context
+apart. The marks are measured from its start, so they stay put as it grows, whatever budget each
+reply has, and every replica finds the same ones with no state.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ _INSTRUCTIONS = ("system", "developer")
 
 _BYTES_PER_MESSAGE = 20  # Its header and closer.
 _BYTES_PER_TOKEN = 4
+_MARKS_PER_CONTEXT = (4, 16)
+"""The second serves where the first leaves next to nothing, as in text that takes a token a byte."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +47,15 @@ async def fit(
         return [*(message for message in messages[:cut] if message["role"] in _INSTRUCTIONS), *messages[cut:]]
 
     dropped = len(starts) - 1
-    # From the newest mark backwards, so that the work depends on the context and not on the history.
-    for mark in reversed(_marks(messages, starts, window.room * _BYTES_PER_TOKEN // 3)):
-        if not await _fits(without(mark), window, template):
+    for parts in _MARKS_PER_CONTEXT:
+        kept = 0
+        # From the newest mark backwards, so that the work depends on the context and not on the history.
+        for mark in reversed(_marks(messages, starts, window.context * _BYTES_PER_TOKEN // parts)):
+            if (length := await _length(without(mark), window, template)) > window.room:
+                break
+            dropped, kept = mark, length
+        if dropped == 0 or kept >= window.room // 4:
             break
-        dropped = mark
     return without(dropped), dropped
 
 
@@ -77,10 +83,10 @@ def _marks(messages: Sequence[Message], starts: Sequence[int], step: int) -> lis
     return marks
 
 
-async def _fits(messages: Sequence[Message], window: Window, template: Template) -> bool:
+async def _length(messages: Sequence[Message], window: Window, template: Template) -> int:
     text = await template.render(messages)
     try:
         # What the template refuses is left whole, for vLLM to say why.
-        return text is None or len(await template.encode(text)) <= window.room
+        return 0 if text is None else len(await template.encode(text))
     except ContextFull:
-        return False
+        return window.context + 1
