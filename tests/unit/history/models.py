@@ -111,7 +111,8 @@ GLM = Model(
 )
 SPACED = Model(
     _turns(
-        "' ' ~ m.content | trim ~ ' ' ~ eos_token if m.role == 'assistant' else '[INST] ' ~ m.content ~ ' [/INST]'",
+        "' ' ~ m.content | trim ~ ' ' ~ eos_token if m.role == 'assistant'"
+        " else '[INST] ' ~ m.content ~ ' [/INST]'",
         "",
     ),
     "</s>",
