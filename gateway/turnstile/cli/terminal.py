@@ -1,6 +1,7 @@
 """Printing text that a model, a checkpoint or a server wrote."""
 
 from rich.console import Console
+from rich.segment import Segment, Segments
 from rich.table import Table
 
 _CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -17,6 +18,11 @@ def table(*headings: str) -> Table:
     for heading in headings:
         made.add_column(heading, overflow="fold")
     return made
+
+
+def write(console: Console, text: str, style: str) -> None:
+    """A piece of a stream. Rich's own printing would turn its tabs into spaces."""
+    console.print(Segments([Segment(printable(text), console.get_style(style))]), end="", crop=False)
 
 
 def printable(text: str) -> str:

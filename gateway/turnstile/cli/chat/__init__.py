@@ -5,7 +5,9 @@ from urllib.parse import quote
 
 import typer
 
+from turnstile.cli.errors import Failure
 from turnstile.cli.options import DEFAULT_URL, ApiKey, ModelName, Url
+from turnstile.errors import Refusal
 from turnstile.history.policy import Policy, StopWords, Tokens
 
 
@@ -30,9 +32,7 @@ def chat(
     Ctrl-C cancels the reply, and Ctrl-D leaves. From a pipe, each line is one turn.
     """
     from turnstile.cli.chat.dialogue import converse
-    from turnstile.cli.errors import Failure
     from turnstile.cli.remote import connect
-    from turnstile.errors import Refusal
 
     try:
         Policy().asking(stop_words, tokens)

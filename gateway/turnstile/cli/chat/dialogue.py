@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from io import TextIOWrapper
 from typing import Any
 from uuid import uuid4
 
@@ -17,7 +18,7 @@ from turnstile.cli.remote import Remote
 # The Responses API, because only there does vLLM always say how much came from its cache.
 _PATH = "/v1/responses"
 _ALWAYS = {"stream": True, "store": False, "truncation": "auto"}
-_STYLES = {"response.output_text.delta": "", "response.reasoning_text.delta": "dim italic"}
+_STYLES = {"response.output_text.delta": "none", "response.reasoning_text.delta": "dim italic"}
 
 
 def converse(remote: Remote, fields: Mapping[str, Any]) -> None:
@@ -27,11 +28,14 @@ def converse(remote: Remote, fields: Mapping[str, Any]) -> None:
     def remark(text: str, style: str = "dim") -> None:
         aside.print(text, style=style, soft_wrap=True)
 
+    if isinstance(sys.stdin, TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")  # A stray byte should not end the chat.
     if typed:
         remark(f"{fields['model']} at {remote.url}. Ctrl-C cancels a reply, and Ctrl-D leaves.")
     for question in filter(str.strip, _typed_lines() if typed else sys.stdin):
         try:
-            remark(f"[{summary(_turn(remote, {**fields, 'input': _sendable(question)}, replies))}]")
+            response = _turn(remote, {**fields, "input": question.rstrip("\r\n")}, replies)
+            remark(f"[{summary(response)}]")
         except (Failure, KeyboardInterrupt) as error:
             if not typed:
                 raise
@@ -54,11 +58,6 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
-def _sendable(line: str) -> str:
-    """Bytes that are not in the terminal's encoding arrive as surrogates, which JSON cannot carry."""
-    return line.rstrip("\r\n").encode(errors="replace").decode()
-
-
 def _turn(remote: Remote, fields: Mapping[str, Any], console: Console) -> dict[str, Any]:
     """Print the reply as it comes, and return the finished response."""
     request_id, response, style = uuid4().hex, None, None
@@ -71,7 +70,7 @@ def _turn(remote: Remote, fields: Mapping[str, Any], console: Console) -> dict[s
                     if style not in (None, _STYLES[event["type"]]):
                         console.out()
                     style = _STYLES[event["type"]]
-                    console.out(terminal.printable(event["delta"]), style=style, end="")
+                    terminal.write(console, event["delta"], style)
                 elif event["type"] in ("response.completed", "response.incomplete"):
                     response = event["response"]
     finally:

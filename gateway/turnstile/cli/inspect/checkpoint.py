@@ -73,7 +73,7 @@ def _template_text(template: str) -> str:
         ) from None
 
 
-def _ids(file: str, named: object) -> list[int]:
+def _ids(file: str, named: Any) -> list[int]:
     ids = named if isinstance(named, list | tuple) else [] if named is None else [named]
     if not all(isinstance(token, int) for token in ids):
         raise Failure(f"The {file} gives {named!r} as eos_token_id, which should be an id or a list of ids.")
