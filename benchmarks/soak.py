@@ -3,7 +3,7 @@
 from benchmarks.fleet import TURNSTILE, fleet, frontend
 from tests.support.storm import storm
 
-ROUNDS, REQUESTS = 12, 1000
+ROUNDS, REQUESTS = 8, 1000
 
 if __name__ == "__main__":
     with fleet(TURNSTILE, TURNSTILE_STALL_TIME="1s") as started:

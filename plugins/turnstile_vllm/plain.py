@@ -21,6 +21,7 @@ Outputs = AsyncGenerator[RequestOutput, None]
 Chunks = AsyncGenerator[str, None]
 
 _CONTENT = '"delta":{"content":'
+_UNFINISHED = '"finish_reason":null'
 
 
 def hook_plain_streams(serving: OpenAIServingChat) -> None:
@@ -67,9 +68,9 @@ async def _short_cut(write: Callable[[Outputs], Chunks], outputs: Outputs) -> Ch
         async for chunk in chunks:
             yield chunk
             head, found, rest = chunk.partition(_CONTENT)
-            if not found or not chunk.endswith('"finish_reason":null,"token_ids":null}]}\n\n'):
+            head, tail = head + found, rest[rest.rfind('"}') + 1 :]
+            if _UNFINISHED not in tail:
                 continue
-            head, tail = head + _CONTENT, rest[rest.rindex('"}') + 1 :]
             skipped: list[int] = []
             try:
                 async for output in outputs:

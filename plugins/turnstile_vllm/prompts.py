@@ -18,6 +18,7 @@ from turnstile.history.messages import Message
 from turnstile.history.profile import Overrides, Profile, derive
 from turnstile.history.truncation import Window
 from turnstile.inflight.turn import Turn, current_turn
+from turnstile.pacing import pause_if_many
 from turnstile.templates import NO_TEMPLATE
 from turnstile.vocabulary import Vocabulary
 from turnstile_vllm import checkpoint
@@ -116,6 +117,7 @@ def hook_prompts(
         turn = current_turn.get()
         if turn is None:
             return await render(messages, params)
+        await pause_if_many(messages)
         options = turn.options
         window = Window(renderer.model_config.max_model_len, options.max_tokens) if options.truncate else None
         template = _RequestTemplate(templates, tokenizing, params, turn)

@@ -23,6 +23,7 @@ from vllm.entrypoints.openai.responses.utils import (
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Turn, current_turn
+from turnstile.pacing import pause_if_many
 from turnstile.sessions.items import Item, normalised
 from turnstile.stops.endings import Cause
 from turnstile_vllm.refusals import reported
@@ -51,11 +52,13 @@ class Responses:
         request.store, request.background, request.previous_response_id = False, False, None
         with reported():
             if turn.session:
+                await pause_if_many(request.input)
                 inputs = _input_items(request)
                 continues = should_continue_final_message(inputs or turn.session.history)  # type: ignore[arg-type]
                 turn.session.take(inputs, "input", continues=continues)
                 if turn.session.history:
                     request.input = _as_input([*turn.session.history, *inputs])
+            await pause_if_many(request.input)
             if turn.options.storage.background:
                 return await self._in_background(turn, create, request, *args)
             return await create(request, *args)

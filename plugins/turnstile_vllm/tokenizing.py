@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 Tokenize = Callable[[dict[str, Any], TokenizeParams], Awaitable[dict[str, Any]]]
 
 _PLAIN = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
-_WORTH_CACHING = 2048
+_SHORT = 512
+"""So few characters take less time to tokenize than to look up, or to hand to vLLM's thread."""
 _SLICE = 2**16
 _SLICE_ERROR = 64
 """More tokens than slicing a text at one place can add."""
@@ -54,11 +55,13 @@ class Tokenizing:
 
     async def encode(self, text: str, turn: Turn) -> list[int]:
         await self._refuse_hopeless(text)
-        if self._cache and turn.owner is not None and len(text) >= _WORTH_CACHING:
+        if self._cache and turn.owner is not None and len(text) > _SHORT:
             return await self._cache.encode(text, (turn.owner, turn.options.cache_salt))
         return await self._encode(text)
 
     async def _encode(self, text: str) -> list[int]:
+        if len(text) <= _SHORT:
+            return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
         ids: list[int] = (await self._tokenize({"prompt": text}, _PLAIN))["prompt_token_ids"]
         return ids
 
@@ -90,7 +93,7 @@ class Tokenizing:
 
         with reported():
             if text and "prompt_token_ids" not in prompt:
-                if self._is_plain(params):
+                if prompt.keys() == {"prompt"} and self._is_plain(params):
                     prompt = {**prompt, "prompt_token_ids": await self.encode(text, turn)}
                 else:
                     await self._refuse_hopeless(text)

@@ -80,6 +80,7 @@ def test_max_new_tokens_is_the_budget(server, api):
         ({"stop_regex": "("}, "stop_regex"),
         ({"stop_regex": "(a+)+b"}, "stop_regex"),
         ({"stop_regex": "a?"}, "stop_regex"),
+        ({"stop_regex": ".{1,500}x", "n": 100}, "stop_regex"),
         ({"no_stop_trim": True, "include_stop_str_in_output": False}, "no_stop_trim"),
         ({"max_new_tokens": 3}, "max_new_tokens"),
         ({"max_time": 0}, "max_time"),

@@ -1,9 +1,8 @@
 """The middleware through which every request with a body passes."""
 
-import asyncio
-import json
 from typing import Any
 
+from pydantic_core import PydanticSerializationError, to_json
 from starlette._utils import get_route_path  # What vLLM's own check of API keys goes by.
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
@@ -11,12 +10,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from turnstile.api.body import parse_json, read_body
 from turnstile.api.connection import Connection
+from turnstile.api.counts import check_messages
 from turnstile.api.errors import error_response
-from turnstile.api.options import check_counts, take_options
+from turnstile.api.options import take_options
 from turnstile.api.owners import owner_of
 from turnstile.errors import Refusal, Unavailable
 from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Api, Turn
+from turnstile.pacing import let_others_run
 
 APIS = {
     "/v1/chat/completions": Api.CHAT,
@@ -70,17 +71,17 @@ class Intake:
         api = _api_of(path, body) if gateway.model.generates else None
         if api is None:
             if isinstance(body, dict):
-                check_counts({"messages": body.get("messages")}, 1, gateway.settings)
+                check_messages(body, "messages", gateway.settings)
             return await self._app(scope, _replaying(raw, receive), send)
 
         guarded = path.startswith("/v1/")
         _drop_nulls(body)
         options = take_options(body, api, gateway, guarded=guarded)
+        rewritten = await _serialised(body, large=len(raw) > _LARGE)
         owner = owner_of(headers, gateway) if guarded else None
         turn = Turn(api, owner, options, headers.get("x-request-id"), scope.setdefault("state", {}))
         connection = Connection(gateway, turn, scope, receive, send)
         async with gateway.serving(turn), connection.watched():
-            rewritten = await _serialised(body, large=len(raw) > _LARGE)
             MutableHeaders(scope=scope)["content-length"] = str(len(rewritten))
             await self._app(scope, _replaying(rewritten, connection.receive), connection.send)
         return None
@@ -102,12 +103,15 @@ def _drop_nulls(body: dict[str, Any]) -> None:
 
 
 async def _serialised(body: object, *, large: bool) -> bytes:
-    """Parsing, writing and vLLM's parsing each take a while on a large body, so others get a turn between."""
+    """Our parsing, this writing and vLLM's parsing each take a while on a large body."""
     if large:
-        await asyncio.sleep(0.001)
-    raw = json.dumps(body).encode()
+        await let_others_run()
+    try:
+        raw = to_json(body)  # Several times as fast as `json`.
+    except PydanticSerializationError:
+        raise Refusal("The request body holds half of a surrogate pair, which is no character.") from None
     if large:
-        await asyncio.sleep(0.001)
+        await let_others_run()
     return raw
 
 

@@ -1,8 +1,8 @@
 """From a request's body to its `Options`, leaving in the body only what vLLM should see."""
 
-from collections.abc import Mapping
 from typing import Any
 
+from turnstile.api.counts import check_counts
 from turnstile.api.fields import LIST_SPELLINGS, Fields, History, VllmFields, read
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
@@ -11,12 +11,13 @@ from turnstile.inflight.turn import Api, Options
 from turnstile.model import Model
 from turnstile.sessions.session import Storage
 from turnstile.settings import Settings
-from turnstile.stops.patterns import PatternError, compile_all
+from turnstile.stops.patterns import MAX_COST, PatternError, compile_all
 from turnstile.stops.spec import Stops
 
 Body = dict[str, Any]
 
 _BUDGETS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens")
+_MAX_PATTERN_COST = 8 * MAX_COST
 _OURS = frozenset(Fields.model_fields)
 _NOT_WITH_BEAMS = (
     *(spelling for spellings in LIST_SPELLINGS.values() for spelling in spellings),
@@ -30,7 +31,7 @@ def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Op
     """Raises `Refusal` for whatever cannot be honoured. `guarded` is false outside `/v1`."""
     fields, theirs = read(Fields, body), read(VllmFields, body)
     settings, model = gateway.settings, gateway.model
-    check_counts(body, theirs.n, settings)
+    choices = check_counts(body, theirs.n or 1, settings)
     if theirs.use_beam_search:
         for name in _NOT_WITH_BEAMS:
             if getattr(fields, name):
@@ -42,7 +43,7 @@ def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Op
         )
     named = body.get("model")
     options = Options(
-        stops=_stops(fields, settings, model),
+        stops=_stops(fields, choices, settings, model),
         policy=_policy(fields.history or History(), api, gateway, guarded, bool(theirs.use_beam_search)),
         storage=_storage(fields, theirs, api, gateway, guarded),
         max_time=min(filter(None, (fields.max_time, settings.max_time)), default=None),
@@ -64,28 +65,7 @@ def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Op
     return options
 
 
-def check_counts(body: Mapping[str, Any], n: int | None, settings: Settings) -> None:
-    """vLLM validates and renders all of a request's messages without letting another request run."""
-    prompts = 1
-    for field in ("messages", "input"):
-        if isinstance(messages := body.get(field), list) and messages:
-            count = len(messages)
-            if field == "messages" and isinstance(messages[0], list):
-                prompts, count = count, sum(len(chat) if isinstance(chat, list) else 1 for chat in messages)
-            if count > settings.max_messages:
-                raise Refusal(
-                    f"`{field}` has {count} entries, and this server's limit is {settings.max_messages}.",
-                    field,
-                )
-    if isinstance(prompt := body.get("prompt"), list) and prompt and isinstance(prompt[0], str | list):
-        prompts = len(prompt)
-    if prompts * (n or 1) > settings.max_choices:
-        raise Refusal(
-            f"`n` times the number of prompts is past this server's limit of {settings.max_choices}.", "n"
-        )
-
-
-def _stops(fields: Fields, settings: Settings, model: Model) -> Stops:
+def _stops(fields: Fields, choices: int, settings: Settings, model: Model) -> Stops:
     for spelling in LIST_SPELLINGS["stop_token_ids"]:
         for token in getattr(fields, spelling):
             if not 0 <= token < model.vocabulary.size:
@@ -97,6 +77,8 @@ def _stops(fields: Fields, settings: Settings, model: Model) -> Stops:
         patterns = compile_all(fields.merged("stop_regex"))
     except PatternError as error:
         raise Refusal(f"A pattern in `stop_regex` {error}.", "stop_regex") from None
+    if choices * sum(pattern.cost for pattern in patterns) > _MAX_PATTERN_COST:
+        raise Refusal(f"`stop_regex` costs too much to run on {choices} replies at once.", "stop_regex")
     includes = {fields.include_stop_str_in_output, fields.no_stop_trim} - {None}
     if len(includes) > 1:
         raise Refusal("`no_stop_trim` contradicts `include_stop_str_in_output`.", "no_stop_trim")

@@ -20,6 +20,9 @@ FACTS = ("closer", "keeps_eos", "trims_replies", "drops_reasoning", "prints_date
 # still makes the model forget all that came before it.
 _END_OF_TEXT = re.compile(r"end.?of.?(text|sentence|sequence)|\beos\b|^</s>$", re.IGNORECASE)
 
+_LONGEST_RUN = 1024
+"""No more characters of markers are dropped from one reply, which bounds the work."""
+
 
 class Overrides(Protocol):
     """An operator's corrections: `end_of_turn`, and each of `FACTS`. None leaves a fact as derived."""
@@ -95,7 +98,7 @@ class Profile:
         if not text.rstrip().endswith(self.leftovers):
             return text, 0
         # Matched backwards: a search for the end of the text would start again at every marker in it.
-        run = self._reversed_run.match(text[::-1])
+        run = self._reversed_run.match(text[: -_LONGEST_RUN - 1 : -1])
         kept = len(text) - (run.end() if run else 0)
         return text[:kept], len(self._leftover.findall(text, kept))
 

@@ -19,7 +19,7 @@ from turnstile.sessions.stores import Change, Store
 from turnstile.stops.endings import Cause
 
 _BOARD = "cancels"
-_POLL = 0.05
+_POLL = 0.1
 _ANSWER_TIME = 0.5
 """After this long with no answer, no process has the turn."""
 _FINISH_TIME = 2.0
@@ -111,4 +111,4 @@ async def _wait_for(store: Store, folder: str, name: str, seconds: float) -> byt
         (value,) = await store.read([(folder, name)])
         if value is not None or time.monotonic() > deadline:
             return value
-        await asyncio.sleep(_POLL / 4)
+        await asyncio.sleep(_POLL / 8)

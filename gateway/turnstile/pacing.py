@@ -1,0 +1,16 @@
+"""Sharing the event loop."""
+
+import asyncio
+from collections.abc import Sized
+
+_MANY = 1000
+
+
+async def let_others_run() -> None:
+    """Between two long stretches of work. Not `sleep(0)`: a token needs several turns of the loop."""
+    await asyncio.sleep(0.001)
+
+
+async def pause_if_many(messages: Sized) -> None:
+    if not isinstance(messages, str) and len(messages) > _MANY:
+        await let_others_run()
