@@ -1,6 +1,6 @@
 """Stock vLLM, its Rust frontend and Turnstile under the same load, in one run. `make bench` runs it.
 
-The frontends take turns within each round, so that drift hits them alike. A cell is the median of
+The frontends take turns in random order, so that drift hits them alike. A cell is the median of
 the rounds, with the least and the greatest; a ratio is the median of each round's ratio to stock.
 """
 
@@ -81,16 +81,21 @@ async def memory(server):
     return frontend(server).memory_info().rss / 2**20
 
 
+def cell(values):
+    median, least, most = (f"{float(f'{pick(values):.3g}'):g}" for pick in (statistics.median, min, max))
+    return median if least == most else f"{median} ({least} to {most})"
+
+
 async def compare(title, rounds, **ways):
     """Print one row. The first round warms the caches, and is left out."""
     samples = {name: [] for name in ways}
+    dice = random.Random(title)
     for _ in range(rounds + 1):
-        for name, measure in ways.items():
-            samples[name].append(await measure())
+        for name in dice.sample(list(ways), len(ways)):
+            samples[name].append(await ways[name]())
     samples = {name: values[1:] for name, values in samples.items()}
     cells = [
-        f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})" if values else ""
-        for values in (samples.get(name) for name in (STOCK, RUST, TURNSTILE))
+        cell(values) if values else "" for values in (samples.get(name) for name in (STOCK, RUST, TURNSTILE))
     ]
     ratios = [
         ours / theirs for ours, theirs in zip(samples[TURNSTILE], samples[STOCK], strict=True) if theirs
@@ -105,7 +110,7 @@ async def run(servers):
 
     print("| | stock | Rust frontend | Turnstile | against stock |\n|---|---|---|---|---|")
     await compare(
-        "first token, short chat, ms", 200, **{name: next_turn(servers[name], []) for name in servers}
+        "first token, short chat, ms", 500, **{name: next_turn(servers[name], []) for name in servers}
     )
     for tokens in (1000, 10_000, 100_000):
         history = transcript(tokens)

@@ -139,9 +139,11 @@ class Settings(BaseSettings):
     max_json_containers: PositiveInt = 50_000
     max_json_values: PositiveInt = 1_100_000
     max_messages: PositiveInt = 4096
+    max_input_items: PositiveInt = 2560
+    max_tools: PositiveInt = 512
     max_choices: PositiveInt = 1024
 
-    @property
+    @cached_property
     def policy(self) -> Policy:
         return Policy(self.history.stop_words, self.history.tokens)
 
@@ -149,7 +151,7 @@ class Settings(BaseSettings):
     def patterns(self) -> tuple[Pattern, ...]:
         return compile_all(self.stop_regex)
 
-    @property
+    @cached_property
     def loop_rule(self) -> LoopRule:
         return LoopRule(self.loop_span, self.loop_copies, self.loop_max_period)
 

@@ -31,6 +31,7 @@ Rendered = tuple[Any, dict[str, Any]]
 RenderMessages = Callable[[Sequence[Message], ChatParams], Awaitable[Rendered]]
 
 _PER_CALL = frozenset({"add_generation_prompt", "continue_final_message", "tokenize"})
+_FEW_MESSAGES, _FEW_CHARACTERS = 8, 4096
 _NOT_LAYOUT = _PER_CALL | {"tools", "documents"}
 
 
@@ -111,6 +112,8 @@ class _RequestTemplate:
 def hook_prompts(
     renderer: BaseRenderer[Any], gateway: Gateway, templates: Templates, tokenizing: Tokenizing
 ) -> None:
+    render_in_place: Callable[..., Any] = renderer.render_messages
+
     async def render_messages(
         render: RenderMessages, messages: Sequence[Message], params: ChatParams
     ) -> Rendered:
@@ -121,12 +124,14 @@ def hook_prompts(
         options = turn.options
         window = Window(renderer.model_config.max_model_len, options.max_tokens) if options.truncate else None
         template = _RequestTemplate(templates, tokenizing, params, turn)
+        profile = await templates.profile(params)
         with reported():
-            built = await gateway.prompt(
-                turn, readable(messages), await templates.profile(params), template, window
-            )
+            built = await gateway.prompt(turn, readable(messages), profile, template, window)
             try:
-                conversation, prompt = await render(built.messages, params)
+                if profile is gateway.model.profile and _is_trivial(built.messages, params):
+                    conversation, prompt = render_in_place(built.messages, params)
+                else:
+                    conversation, prompt = await render(built.messages, params)
             except ChatTemplateResolutionError:
                 raise Refusal(NO_TEMPLATE, "messages") from None
         if built.text is not None:
@@ -138,6 +143,17 @@ def hook_prompts(
         return conversation, prompt
 
     wrap(renderer, "render_messages_async", render_messages)
+
+
+def _is_trivial(messages: Sequence[Message], params: ChatParams) -> bool:
+    """Whether the server's own template renders this in less time than it takes to wake vLLM's thread."""
+    arguments = params.chat_template_kwargs
+    return (
+        len(messages) <= _FEW_MESSAGES
+        and not (arguments.get("tools") or arguments.get("documents") or arguments.get("tokenize"))
+        and all(isinstance(message.get("content"), str) and len(message) == 2 for message in messages)
+        and sum(len(message["content"]) for message in messages) <= _FEW_CHARACTERS
+    )
 
 
 def _digest(params: ChatParams, without: frozenset[str], salt: str = "") -> str:

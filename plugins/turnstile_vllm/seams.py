@@ -25,6 +25,7 @@ SEAMS: dict[str, tuple[str, ...]] = {
     "vllm.entrypoints.launchers.launcher:create_server_socket": (),
     # To edit a transcript and its rendering, on every API at once.
     "vllm.renderers.base:BaseRenderer.render_messages_async": ("messages", "params"),
+    "vllm.renderers.base:BaseRenderer.render_messages": ("messages", "params"),
     # To hand over ids in place of text, before the token budget is computed from them.
     "vllm.renderers.base:BaseRenderer.tokenize_prompt_async": ("prompt", "params"),
     # To add stop ids after the API's own caps, and to know when the engine has been sent a request.

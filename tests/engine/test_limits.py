@@ -36,12 +36,12 @@ def test_a_body_that_never_arrives_is_given_up_on(server):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"messages": [user("a")] * 4097}, "limit is 4096"),
+        ({"messages": [user("a")] * 4097}, "has 4097 entries"),
         ({"metadata": json.loads("[" * 65 + "]" * 65)}, "levels of nesting"),
         ({"metadata": [[]] * 60_000}, "objects and arrays"),
         ({"metadata": [0] * 1_200_000}, "values"),
         ({"messages": [user([{"type": "text", "text": "a"}] * 8193)]}, "parts and tool calls"),
-        ({"tools": [1] * 4097}, "`tools` has 4097 entries"),
+        ({"tools": [1] * 513}, "`tools` has 513 entries"),
         ({"allowed_token_ids": [None] * 4097}, "`allowed_token_ids` has 4097 entries"),
         ({"n": 1025}, "limit of 1024"),
     ],

@@ -1,6 +1,7 @@
 """The client's end of one turn: keeping it open, and noticing that it has left or stopped reading."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -24,11 +25,8 @@ class Connection:
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._stall_time = gateway.settings.stall_time
-        self._blocked_since: float | None = None
         self._last_sent = 0.0
-        self._answered = False
-        self._keep_alive: asyncio.Task[None] | None = None
+        self._streaming = self._sending = self._answered = False
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -49,50 +47,40 @@ class Connection:
             self._begin(MutableHeaders(scope=message))
         elif not message.get("more_body"):
             self._answered = True
-        self._blocked_since = self._last_sent = time.monotonic()
+        self._sending, self._last_sent = True, time.monotonic()
         await self._send(message)
-        self._blocked_since = None
+        self._sending = False
         return None
 
     def _begin(self, headers: MutableHeaders) -> None:
         if headers.get("content-type", "").startswith("text/event-stream"):
             headers["X-Accel-Buffering"] = "no"
-            if self._gateway.keep_alive:
-                self._keep_alive = asyncio.create_task(self._keep_talking(self._gateway.keep_alive))
+            self._streaming = True
         if (dropped := self._turn.dropped_turns) is not None:
             headers["Turnstile-Dropped-Turns"] = str(dropped)
 
-    async def _keep_talking(self, interval: float) -> None:
-        """Send a comment whenever the stream has been quiet for `interval`, or a proxy may give up on it."""
-        while not self._answered:
-            if self._blocked_since is not None:
-                await asyncio.sleep(interval)
-            elif (remaining := self._last_sent + interval - time.monotonic()) > 0:
-                await asyncio.sleep(remaining)
-            else:
-                self._last_sent = time.monotonic()
-                await self._send(
-                    {"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True}
-                )
-
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
-        """A reader that stalls has its reply cut. It has as long again to come back, and is then dropped."""
-        loop = asyncio.get_running_loop()
+        """One slow timer does the watching, so that sending a token costs no timer of its own."""
+        loop, gateway = asyncio.get_running_loop(), self._gateway
+        period = min(gateway.settings.stall_time, gateway.keep_alive or math.inf) / 4
         timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer
-            blocked = 0 if self._blocked_since is None else time.monotonic() - self._blocked_since
-            if blocked >= 2 * self._stall_time:
+            timer = loop.call_later(period, check)
+            quiet = time.monotonic() - self._last_sent
+            if not self._sending:
+                if self._streaming and not self._answered and 0 < gateway.keep_alive <= quiet + period:
+                    gateway.spawn(self._keep_alive())
+            elif quiet >= 2 * gateway.settings.stall_time:  # It has had as long again to collect its text.
                 self._lose_client(Cause.STALLED)
+                timer.cancel()
                 patience.reschedule(0)
-                return
-            if blocked >= self._stall_time and not self._turn.worker:
-                self._gateway.inflight.abort(self._turn, Cause.STALLED)
-            timer = loop.call_later(self._stall_time - blocked % self._stall_time, check)
+            elif quiet >= gateway.settings.stall_time and not self._turn.worker:
+                gateway.inflight.abort(self._turn, Cause.STALLED)
 
-        timer = loop.call_later(self._stall_time, check)
+        timer = loop.call_later(period, check)
         try:
             async with asyncio.timeout(None) as patience:
                 yield
@@ -101,8 +89,12 @@ class Connection:
                 raise
         finally:
             timer.cancel()
-            if self._keep_alive:
-                self._keep_alive.cancel()
+
+    async def _keep_alive(self) -> None:
+        """Without a comment now and then, a proxy gives up on a quiet stream."""
+        if not (self._answered or self._sending):
+            self._last_sent = time.monotonic()
+            await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
     def _lose_client(self, cause: Cause) -> None:
         if not self._turn.worker:

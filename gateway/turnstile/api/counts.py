@@ -16,7 +16,12 @@ def check_messages(body: Mapping[str, Any], field: str, settings: Settings) -> N
     messages = body.get(field)
     if not isinstance(messages, list):
         return
-    _check(field, len(messages), settings.max_messages, "entries")
+    _check(
+        field,
+        len(messages),
+        settings.max_input_items if field == "input" else settings.max_messages,
+        "entries",
+    )
     if all(isinstance(chat, list) for chat in messages):  # A batch.
         _check(field, sum(map(len, messages)), settings.max_messages, "entries")
         messages = [message for chat in messages for message in chat]
@@ -33,6 +38,8 @@ def check_counts(body: Mapping[str, Any], n: int, settings: Settings) -> int:
             continue
         if field in ("messages", "input"):
             check_messages(body, field, settings)
+        elif field == "tools":
+            _check(field, len(value), settings.max_tools, "entries")
         elif not (field in ("prompt", "allowed_token_ids") and set(map(type, value)) == {int}):
             _check(field, len(value), settings.max_messages, "entries")
         if isinstance(value, list) and (field, type(value[0])) in (

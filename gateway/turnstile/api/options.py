@@ -97,6 +97,8 @@ def _policy(history: History, api: Api, gateway: Gateway, guarded: bool, beam_se
             raise Refusal("`history` applies to chats; a raw completion has none.", "history")
         return Policy()
     policy = gateway.settings.policy.asking(history.stop_words, history.tokens)
+    if policy == Policy():
+        return policy
     for obstacle, present in (
         (Fallback.CONFLICT, True),
         (Fallback.NO_TEXT_TEMPLATE, not gateway.model.has_text_template),
