@@ -32,7 +32,7 @@ class Worker(CPUWorker):
         if self.compilation_config.mode == CompilationMode.NONE:
             # vLLM compiles its logprob and min_p helpers even so, in the first request that uses them.
             torch.compiler.set_stance("force_eager")
-        super().init_device()
+        super().init_device()  # type: ignore[no-untyped-call]
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with refusing_missing_kernels():

@@ -39,7 +39,7 @@ class ReplyText(IncrementalDetokenizer):
     """Stands where vLLM expects a detokenizer, and gives it the text that the `Reply` has released."""
 
     def __init__(self, turn: Turn, choice: Choice) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.turn = turn
         self.choice = choice
         self._whole = ""

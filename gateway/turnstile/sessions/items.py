@@ -21,13 +21,13 @@ def normalised(item: Mapping[str, Any], field: str) -> Item:
     full |= {"type": kind, "id": new_id(_ID_PREFIXES.get(kind, "item"))}
     full.setdefault("status", "completed")
     if kind == "message":
-        full["content"] = [_stored_part(part, item["role"], field) for part in parts_of(item)]
+        full["content"] = [_stored_part(part, item["role"]) for part in parts_of(item)]
     elif kind == "reasoning":
         full.setdefault("summary", [])
     return full
 
 
-def _stored_part(part: Mapping[str, Any], role: str, field: str) -> dict[str, Any]:
+def _stored_part(part: Mapping[str, Any], role: str) -> dict[str, Any]:
     if is_text(part):
         if role == "assistant":
             return {"type": "output_text", "text": part["text"], "annotations": []}
@@ -37,9 +37,7 @@ def _stored_part(part: Mapping[str, Any], role: str, field: str) -> dict[str, An
             return {"type": "input_image", "image_url": url, "detail": image.get("detail") or "auto"}
         case {"type": "input_image", "image_url": str()}:
             return {"detail": "auto", **part}
-        case {"type": "refusal" | "input_file"}:
-            return dict(part)
-    raise Refusal("Only text, images given by URL and files can be stored.", field)
+    return dict(part)  # The two APIs share no other kind, so it is kept as it came.
 
 
 def from_messages(messages: Iterable[Message]) -> list[Item]:
@@ -47,7 +45,7 @@ def from_messages(messages: Iterable[Message]) -> list[Item]:
     for message in messages:
         role, calls = message.get("role"), message.get("tool_calls") or ()
         if role == "tool":
-            parts = [_stored_part(part, role, "messages") for part in parts_of(message)]
+            parts = [_stored_part(part, role) for part in parts_of(message)]
             output = parts if isinstance(message.get("content"), list) else text_of(message)
             items.append(
                 {"type": "function_call_output", "call_id": message.get("tool_call_id"), "output": output}
@@ -114,7 +112,7 @@ def _chat_content(parts: str | Sequence[Mapping[str, Any]]) -> str | list[Mappin
 
 
 def _chat_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
-    if part["type"] == "input_image":
+    if part.get("type") == "input_image" and "image_url" in part:
         return {"type": "image_url", "image_url": {"url": part["image_url"], "detail": part["detail"]}}
     return {"type": "text", "text": part["text"]} if is_text(part) else part
 
@@ -124,7 +122,7 @@ def joined(items: Iterable[Item]) -> list[Item]:
     whole: list[Item] = []
     for item in items:
         if whole and whole[-1]["id"] == item["id"]:
-            part = _stored_part({"text": text_of(whole[-1]) + text_of(item)}, "assistant", "")
+            part = _stored_part({"text": text_of(whole[-1]) + text_of(item)}, "assistant")
             whole[-1] = {**item, "content": [part]}
         else:
             whole.append(item)
