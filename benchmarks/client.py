@@ -36,6 +36,6 @@ async def seconds_until(server, body, mark):
     return seconds
 
 
-async def whole(server, body):
-    async with stream(server, body) as (reader, _):
+async def whole(server, body, path):
+    async with stream(server, body, path) as (reader, _):
         return await reader.read()

@@ -12,18 +12,22 @@ from functools import partial
 
 from benchmarks.client import seconds_until, stream, whole
 from benchmarks.fleet import RUST, STOCK, TURNSTILE, fleet, frontend
-from tests.support.apis import assistant, request_body, user
+from tests.support.apis import PATHS, assistant, request_body, user
 from tests.support.checkpoint import tokenizer
 from tests.support.script import say
 
 WORD, MARK = " owl", b" owl"
 TOKENS_A_MESSAGE = 250
 STOPS = ["\n\nUser:", "Observation:", "###", " the end", *(f"{chr(33 + n)}stop {n}" for n in range(60))]
+NO_SHORT_CUT = {
+    "chat with token ids": ("chat", {"return_token_ids": True}),
+    **{api: (api, {}) for api in ("completions", "responses", "messages")},
+}
 
 
-def chat(script, **fields):
+def chat(script, api="chat", **fields):
     script.pop("tag")
-    return request_body("chat", script, stream=True, **fields)
+    return request_body(api, script, stream=True, **fields)
 
 
 def transcript(tokens):
@@ -53,12 +57,12 @@ def next_turn(server, history, *, stored=False):
     return take
 
 
-async def cpu_per_token(server, streams, stops=0):
+async def cpu_per_token(server, streams, api="chat", **fields):
     """Microseconds of the frontend's processor time, with steps of 20 ms."""
     tokens, process = 150, frontend(server)
-    body = chat(say(step_ms=20), max_tokens=tokens, stop=STOPS[:stops])
+    body = chat(say(step_ms=20), api, max_tokens=tokens, **fields)
     before = time.clock_gettime(~process.pid << 3 | 2)  # Linux's clock of that process's processor time.
-    await asyncio.gather(*(whole(server, body) for _ in range(streams)))
+    await asyncio.gather(*(whole(server, body, PATHS[api]) for _ in range(streams)))
     return 1e6 * (time.clock_gettime(~process.pid << 3 | 2) - before) / (streams * tokens)
 
 
@@ -126,8 +130,11 @@ async def run(servers):
             f"CPU a token, 64 at once with {stops} stops, µs",
             3,
             stock=partial(cpu_per_token, servers[STOCK], 64),
-            turnstile=partial(cpu_per_token, servers[TURNSTILE], 64, stops),
+            turnstile=partial(cpu_per_token, servers[TURNSTILE], 64, stop=STOPS[:stops]),
         )
+    for title, (api, fields) in NO_SHORT_CUT.items():
+        ways = {name: partial(cpu_per_token, servers[name], 64, api, **fields) for name in (STOCK, TURNSTILE)}
+        await compare(f"CPU a token, 64 at once, {title}, µs", 5, **ways)
     await compare("steps run after a hang-up", 9, **each(steps_after_hang_up))
     await compare("first text with a long stop, ms", 5, **each(delay_by_a_stop))
     await compare("frontend memory at the end, MiB", 1, **each(memory))

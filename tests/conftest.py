@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoint import MODEL
-from tests.support.server import Server
+from tests.support.server import FORKED, Server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -20,7 +20,7 @@ FLAGS = [
 def server(tmp_path_factory):
     """The scripted worker, with default settings but for short patience with slow clients."""
     folder = tmp_path_factory.mktemp("server")
-    with Server(folder, *FLAGS, TURNSTILE_STALL_TIME="2s", TURNSTILE_MAX_BODY_TIME="5s") as started:
+    with Server(folder, *FLAGS, **FORKED, TURNSTILE_STALL_TIME="2s", TURNSTILE_MAX_BODY_TIME="5s") as started:
         yield started
 
 

@@ -18,5 +18,6 @@ class Model:
     generates: bool = False
     has_text_template: bool = False
     """False where vLLM builds the prompt's ids without going through a text."""
-    can_truncate: bool = False
+    is_harmony: bool = False
+    """vLLM builds such a prompt without its renderer, so it cannot be truncated or left open."""
     bans_repeated_ngrams: bool = False

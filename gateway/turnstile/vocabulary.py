@@ -28,6 +28,11 @@ class Vocabulary:
         added = {id_: spelling for spelling, id_ in ids.items() if id_ in added_ids}
         return cls(size, ids, added, {id_: added[id_] for id_ in special_ids & added.keys()})
 
+    @property
+    def has_text(self) -> bool:
+        """False on a server with no tokenizer, which takes and gives only ids."""
+        return bool(self.ids)
+
     def id_of(self, spelling: str) -> int | None:
         """The id with this spelling, if the model can sample it."""
         token = self.ids.get(spelling, self.size)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm import envs
-from vllm.reasoning import ReasoningParser
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -20,7 +19,7 @@ from turnstile.stops.reply import Reply
 from turnstile.stops.spec import EndOfTurn
 from turnstile_vllm import checkpoint
 from turnstile_vllm.outputs import ReplyText
-from turnstile_vllm.reasoning import ParsedReasoning
+from turnstile_vllm.reasoning import FindThoughts, Thoughts
 from turnstile_vllm.seams import wrap
 
 
@@ -31,7 +30,7 @@ class _Entering:
     turn: Turn
     plan: Plan
     params: SamplingParams
-    new_parser: Callable[[], ReasoningParser] | None
+    thoughts: Thoughts | None
     choices: list[Choice]
 
 
@@ -39,10 +38,10 @@ _entering: ContextVar[_Entering | None] = ContextVar("turnstile_entering", defau
 
 
 class Admission:
-    def __init__(self, engine: AsyncLLM, gateway: Gateway, parser: type[ReasoningParser] | None) -> None:
+    def __init__(self, engine: AsyncLLM, gateway: Gateway, find_thoughts: FindThoughts) -> None:
         self._engine = engine
         self._gateway = gateway
-        self._parser = parser
+        self._find_thoughts = find_thoughts
         eos = checkpoint.read_eos(engine.renderer.tokenizer, engine.model_config)
         self._eos = frozenset([*eos["tokenizer"], *eos["generation_config"]])
         wrap(engine, "add_request", self._add_request)
@@ -76,17 +75,9 @@ class Admission:
         end = EndOfTurn(end.ids.union(params.stop_token_ids or ()), (*end.texts, *(params.stop or ())))
         stops = replace(options.stops, include=options.stops.include or params.include_stop_str_in_output)
 
-        new_parser, reasoning_end, engine_ids = None, None, stops.ids
-        if stops and not stops.in_reasoning and (parser := self._parser) and parser_arguments is not None:
-
-            def new_parser() -> ReasoningParser:
-                engine = self._engine
-                return parser(
-                    engine.renderer.get_tokenizer(), model_config=engine.model_config, **parser_arguments
-                )
-
-            reasoning_end = new_parser().reasoning_end_str
-            engine_ids = tuple(token for token in stops.ids if token == vocabulary.id_of(reasoning_end or ""))
+        thoughts = self._find_thoughts(turn, parser_arguments) if stops else None
+        reasoning_end = thoughts.end if thoughts else None
+        engine_ids = {vocabulary.id_of(reasoning_end or "")} if thoughts else stops.ids
 
         # Grammars and `min_tokens` mask all the stop ids; the engine stops only on those that cannot wait.
         # Whatever is past its cap, the `Reply` still sees.
@@ -99,7 +90,7 @@ class Admission:
                 **(params.extra_args or {}),
                 "no_repeat_ngram_size": options.no_repeat_ngram_size,
             }
-        return _Entering(turn, Plan(stops, end, vocabulary, reasoning_end), params, new_parser, [])
+        return _Entering(turn, Plan(stops, end, vocabulary, reasoning_end), params, thoughts, [])
 
     def _add_choice(
         self, add: Callable[..., None], request: EngineCoreRequest, *args: Any, **kwargs: Any
@@ -121,15 +112,12 @@ class Admission:
         unasked = (
             settings.loop_guard != "off" and not params.ignore_eos and params.repetition_detection is None
         )
-        reasoning = None
-        if entering.new_parser:
-            reasoning = ParsedReasoning(entering.new_parser(), prompt, entering.plan.vocabulary.added)
         return Reply(
             entering.plan,
             decode,
             min_tokens=params.min_tokens,
             shows_special=not params.skip_special_tokens,
-            reasoning=reasoning,
+            reasoning=entering.thoughts.follow(prompt) if entering.thoughts else None,
             guard=LoopGuard(settings.loop_rule) if (unasked if asked is None else asked) else None,
             cut_loops=bool(asked) or settings.loop_guard == "cut",
         )

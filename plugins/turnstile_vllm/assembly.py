@@ -23,10 +23,12 @@ from turnstile.vocabulary import Vocabulary
 from turnstile_vllm.admission import Admission
 from turnstile_vllm.chats import Chats
 from turnstile_vllm.checkpoint import read_vocabulary
+from turnstile_vllm.harmony import harmony_thoughts, hide_stops
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.outputs import Outputs
 from turnstile_vllm.plain import hook_plain_streams
 from turnstile_vllm.prompts import Templates, hook_prompts
+from turnstile_vllm.reasoning import parsed_thoughts
 from turnstile_vllm.responses import Responses
 from turnstile_vllm.seams import require
 from turnstile_vllm.tokenizing import Tokenizing
@@ -73,11 +75,12 @@ async def _for_generation(
     params = ChatParams(online.chat_template, online.chat_template_content_format, arguments)
     templates = Templates(renderer, vocabulary, settings.profile)
     profile = await templates.profile(params)
-    for line in profile.summary():
-        logger.info(line)
     output = await templates.output(params)
-    for doubt in profile.doubts if output else [NO_TEMPLATE]:
-        logger.warning(doubt)
+    if vocabulary.has_text:
+        for line in profile.summary():
+            logger.info(line)
+        for doubt in profile.doubts if output else [NO_TEMPLATE]:
+            logger.warning(doubt)
 
     model = Model(
         names=args.served_model_name or [args.model],
@@ -86,7 +89,7 @@ async def _for_generation(
         profile=profile,
         generates=True,
         has_text_template=output != "ids" and not online.use_harmony,
-        can_truncate=not online.use_harmony,
+        is_harmony=online.use_harmony,
         bans_repeated_ngrams=_bans_repeated_ngrams(config.logits_processors),
     )
     gateway = Gateway(settings, model, await _open_store(settings), keyed=keyed)
@@ -97,12 +100,12 @@ async def _for_generation(
     tokenizing = Tokenizing(renderer, config.max_model_len)
     await tokenizing.cache_pieces(profile.leftovers, vocabulary, settings.token_cache_size)
     hook_prompts(renderer, gateway, templates, tokenizing)
-    # Harmony's parser reads ids and has no word on text, so there a caller's stops fire anywhere, as in vLLM.
-    Admission(
-        engine,
-        gateway,
-        online.parser.reasoning_parser_cls if online.parser and not online.use_harmony else None,
-    )
+    if model.is_harmony:
+        hide_stops()
+        Admission(engine, gateway, harmony_thoughts)
+    else:
+        parser = online.parser.reasoning_parser_cls if online.parser else None
+        Admission(engine, gateway, parsed_thoughts(engine, parser, vocabulary.added))
     Outputs(engine, gateway)
     Chats(state.openai_serving_chat, gateway)
     hook_plain_streams(state.openai_serving_chat)

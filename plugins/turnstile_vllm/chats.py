@@ -40,6 +40,8 @@ class Chats:
             with reported():
                 if request.echo:
                     raise Refusal("`echo` would put the question into the stored reply.", "echo")
+                if request.continue_final_message and self._gateway.model.is_harmony:
+                    raise Refusal("This model cannot continue a reply.", "continue_final_message")
                 turn.session.take(from_messages(new), "messages", continues=request.continue_final_message)
                 history: list[Any] = to_messages(turn.session.history)
             request.messages = [*history, *new]

@@ -1,11 +1,48 @@
 """Asking vLLM's reasoning parser where a reply's answer begins."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from vllm.reasoning import ReasoningParser
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from turnstile.inflight.turn import Turn
+from turnstile.stops.reply import Reasoning
 
 
-class ParsedReasoning:
+@dataclass(frozen=True, slots=True)
+class Thoughts:
+    """How to tell a request's reasoning from its answer."""
+
+    follow: Callable[[Sequence[int]], Reasoning]
+    """For one reply to this prompt."""
+    end: str | None = None
+    """The marker that closes a thought."""
+
+
+FindThoughts = Callable[[Turn, dict[str, Any] | None], Thoughts | None]
+"""Given a turn and vLLM's arguments for its reasoning parser. None if its stops fire anywhere."""
+
+
+def parsed_thoughts(
+    engine: AsyncLLM, parser: type[ReasoningParser] | None, markers: Collection[int]
+) -> FindThoughts:
+    def find(turn: Turn, arguments: dict[str, Any] | None) -> Thoughts | None:
+        if parser is None or arguments is None or turn.options.stops.in_reasoning:
+            return None
+
+        def new_parser() -> ReasoningParser:
+            return parser(engine.renderer.get_tokenizer(), model_config=engine.model_config, **arguments)
+
+        return Thoughts(
+            lambda prompt: _ParsedReasoning(new_parser(), prompt, markers), new_parser().reasoning_end_str
+        )
+
+    return find
+
+
+class _ParsedReasoning:
     """Runs a parser of its own beside the one that formats the reply, until the reasoning is over.
 
     Asking only whether reasoning has ended would not do: a model may never open a thought at all.

@@ -24,7 +24,7 @@ from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Turn, current_turn
 from turnstile.pacing import pause_if_many
-from turnstile.sessions.items import Item, normalised
+from turnstile.sessions.items import Item, normalised, with_plain_text
 from turnstile.stops.endings import Cause
 from turnstile_vllm.refusals import reported
 from turnstile_vllm.seams import wrap
@@ -54,7 +54,8 @@ class Responses:
             if turn.session:
                 await pause_if_many(request.input)
                 inputs = _input_items(request)
-                continues = should_continue_final_message(inputs or turn.session.history)  # type: ignore[arg-type]
+                last: Any = inputs or turn.session.history
+                continues = should_continue_final_message(last) and not self._gateway.model.is_harmony
                 turn.session.take(inputs, "input", continues=continues)
                 if turn.session.history:
                     request.input = _as_input([*turn.session.history, *inputs])
@@ -166,7 +167,8 @@ def _input_items(request: ResponsesRequest) -> list[Item]:
 
 def _as_input(items: list[Item]) -> Any:
     """Stored items were validated on the way in, and need only the types that vLLM tells them apart by."""
-    return ResponsesRequest.input_item_parsing({"input": items})["input"]  # type: ignore[operator]
+    plain = list(map(with_plain_text, items))  # Mistral's tokenizer cannot read this API's parts.
+    return ResponsesRequest.input_item_parsing({"input": plain})["input"]  # type: ignore[operator]
 
 
 def _dump(model: BaseModel) -> dict[str, Any]:

@@ -42,6 +42,9 @@ SEAMS: dict[str, tuple[str, ...]] = {
     "vllm.v1.engine.core_client:AsyncMPClient.abort_requests_async": ("request_ids",),
     # To decode a token just as vLLM would.
     "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer.decode_next": (),
+    # To hide a stop from a reply that is built from its ids.
+    "vllm.parser.harmony:HarmonyParser.process_chunk": ("token_ids",),
+    "vllm.parser.harmony:HarmonyParser.flush": (),
     # To add a stored history after validation, and to see the reply as parsed for the client.
     f"{_CHAT}.create_chat_completion": ("request",),
     f"{_CHAT}.chat_completion_full_generator": ("request",),

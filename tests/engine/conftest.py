@@ -2,7 +2,7 @@ import pytest
 
 from tests.conftest import FLAGS
 from tests.support.apis import CHATS, PATHS
-from tests.support.server import BIN, Server
+from tests.support.server import BIN, FORKED, Server
 
 SETTINGS = """
 stop: FULL STOP
@@ -43,5 +43,6 @@ def tuned(tmp_path_factory):
         command=(BIN / "vllm", "serve"),
         VLLM_PLUGINS="turnstile",
         TURNSTILE_CONFIG=folder / "settings.yaml",
+        **FORKED,
     ) as started:
         yield started

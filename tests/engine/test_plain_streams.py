@@ -7,7 +7,7 @@ import pytest
 from tests.support.apis import post
 from tests.support.inside import POISON
 from tests.support.script import say
-from tests.support.server import Server
+from tests.support.server import FORKED, Server
 
 AWKWARD = ('a "quoted"} \\', "\n\t\x1f\x7f\u2028", "é🦜", "<|user|>", '"delta":{"content":')
 
@@ -16,7 +16,7 @@ AWKWARD = ('a "quoted"} \\', "\n\t\x1f\x7f\u2028", "é🦜", "<|user|>", '"delta
 def plain(tmp_path_factory):
     """With no tool or reasoning parser, which is when the short cut is taken."""
     flags = ["--middleware", "tests.support.inside.Inside", "--sse-keep-alive-interval", "1"]
-    with Server(tmp_path_factory.mktemp("plain"), *flags) as started:
+    with Server(tmp_path_factory.mktemp("plain"), *flags, **FORKED) as started:
         yield started
 
 

@@ -12,7 +12,7 @@ from tests.support.live import ENDLESS, Running
 from tests.support.processes import Valkey, eventually
 from tests.support.prompts import END, SAMPLED, next_turn, prompt_for
 from tests.support.script import ids, say
-from tests.support.server import Server
+from tests.support.server import FORKED, Server
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def valkey(tmp_path_factory):
 @pytest.fixture(scope="module")
 def replicas(tmp_path_factory, valkey):
     settings = {"TURNSTILE_STORE": valkey.url, "TURNSTILE_LOCK_TIME": "3s"}
-    servers = [Server(tmp_path_factory.mktemp("replica"), **settings) for _ in range(2)]
+    servers = [Server(tmp_path_factory.mktemp("replica"), **settings, **FORKED) for _ in range(2)]
     try:
         yield [server.ready() for server in servers]
     finally:

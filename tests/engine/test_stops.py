@@ -6,10 +6,10 @@ import pytest
 
 from tests.support.apis import ask, ask_later, ended, post, user
 from tests.support.inside import POISON
+from tests.support.prompts import END
 from tests.support.script import ids, say, spelled
 from tests.support.server import NAME
 
-END = "<|im_end|>"
 MANY = [f"stop number {number}" for number in range(63)]
 
 

@@ -5,6 +5,8 @@ from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import save_file
 from tokenizers.processors import TemplateProcessing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,6 +35,12 @@ def write_checkpoint(folder, *, context=8192, template=True, adds_bos=False):
     saved.save_pretrained(folder)
     if not template:
         (folder / "chat_template.jinja").unlink()
+    return write_config(
+        folder, max_position_embeddings=context, vocab_size=len(saved), eos_token_id=saved.eos_token_id
+    )
+
+
+def write_config(folder, **fields):
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -40,12 +48,20 @@ def write_checkpoint(folder, *, context=8192, template=True, adds_bos=False):
         "intermediate_size": 64,
         "num_attention_heads": 1,
         "num_hidden_layers": 1,
-        "max_position_embeddings": context,
-        "vocab_size": len(tokenizer()),
-        "eos_token_id": tokenizer().eos_token_id,
+        "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
     }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    return folder
+
+
+def write_adapter(folder):
+    """A LoRA adapter that fits the checkpoint, and changes nothing."""
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text('{"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}')
+    name = "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight"
+    weights = {name.format("A"): np.zeros((8, 64), "f4"), name.format("B"): np.zeros((64, 8), "f4")}
+    save_file(weights, folder / "adapter_model.safetensors")
     return folder
 
 

@@ -19,6 +19,8 @@ BIN = Path(sys.executable).parent
 NAME = "model"
 KEY, OTHER_KEY = "key-of-one-owner", "key-of-another"
 SCRIPTED = ["--worker-cls", "tests.support.puppet.Puppet", "--load-format", "dummy"]
+FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+"""Halves a start. It is safe only with the scripted worker, which multiplies no matrices."""
 
 
 def environment(folder, **variables):

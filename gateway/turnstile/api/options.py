@@ -73,6 +73,10 @@ def _stops(fields: Fields, choices: int, settings: Settings, model: Model) -> St
                     f"`{spelling}` holds an id outside the vocabulary, 0 to {model.vocabulary.size - 1}.",
                     spelling,
                 )
+    if not model.vocabulary.has_text:
+        for spelling in (*LIST_SPELLINGS["stop"], *LIST_SPELLINGS["stop_regex"]):
+            if getattr(fields, spelling):
+                raise Refusal(f"`{spelling}` needs a tokenizer, and this server runs without one.", spelling)
     try:
         patterns = compile_all(fields.merged("stop_regex"))
     except PatternError as error:
@@ -144,9 +148,9 @@ def _truncates(fields: Fields, api: Api, model: Model) -> bool:
         return False
     if api in (Api.COMPLETIONS, Api.BATCH):
         raise Refusal("`truncation` applies to a single chat; see `truncate_prompt_tokens`.", "truncation")
-    if not model.can_truncate and api is not Api.RESPONSES:  # There, vLLM's own truncation is left to act.
+    if model.is_harmony and api is not Api.RESPONSES:  # There, vLLM's own truncation is left to act.
         raise Refusal("`truncation` is not available for this model.", "truncation")
-    return model.can_truncate
+    return not model.is_harmony
 
 
 def _settle_budget(body: Body, api: Api) -> int | None:

@@ -117,6 +117,14 @@ def _chat_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"type": "text", "text": part["text"]} if is_text(part) else part
 
 
+def with_plain_text(item: Item) -> Item:
+    """A question that is one part of text has it as a string, as a client would resend it."""
+    match item:
+        case {"type": "message", "content": [{"type": "input_text", "text": text}]}:
+            return {**item, "content": text}
+    return item
+
+
 def joined(items: Iterable[Item]) -> list[Item]:
     """The items as a client sees them. A reply's continuation is stored under that reply's id."""
     whole: list[Item] = []

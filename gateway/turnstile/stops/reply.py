@@ -41,9 +41,9 @@ class Reply:
         self.tokens: list[int] = []
         self.ending: Ending | None = None
         self.looped = False
-        self._plan = plan
+        self.plan = plan
+        self.min_tokens = min_tokens
         self._decode = decode
-        self._min_tokens = min_tokens
         self._shows_special = shows_special
         self._reasoning = reasoning
         self._guard = guard
@@ -68,11 +68,11 @@ class Reply:
     def _take(self, token: int, engine_stopped: bool) -> None:
         self.tokens.append(token)
         text = self._decode(token)
-        armed = len(self.tokens) > self._min_tokens
+        armed = len(self.tokens) > self.min_tokens
         answer = self._reasoning.answer_in(token, text) if self._reasoning else 0
         if token in self._stop_ids and (engine_stopped or (armed and answer is not None)):
             self._end_on(token, text, Ending(Cause.STOP, token))
-        elif engine_stopped or (armed and token in self._plan.end.ids):
+        elif engine_stopped or (armed and token in self.plan.end.ids):
             self._end_on(token, text, Ending(Cause.END_OF_TURN))
         elif self._read(token, text, answer, armed):
             return
@@ -85,7 +85,7 @@ class Reply:
         """Feed one token to the matcher. True if that ended the reply."""
         self._texts.append(text)
         feed, reasoning = self._matcher.feed, answer is None
-        if spelling := self._plan.vocabulary.special.get(token):
+        if spelling := self.plan.vocabulary.special.get(token):
             # Decoding may put a space, or the remains of a broken character, before the token.
             before = text.removesuffix(spelling)
             match = feed(before, reasoning=reasoning, armed=armed) or feed(
@@ -100,8 +100,8 @@ class Reply:
     def _end_on(self, token: int, text: str, ending: Ending) -> None:
         """End on a stop token. A stop string that it completes is listed first, and so wins."""
         self._texts.append(text)
-        spelling = self._plan.vocabulary.added.get(token)
-        shown = self._plan.stops.include and (ending.cause is Cause.STOP or self._shows_special)
+        spelling = self.plan.vocabulary.added.get(token)
+        shown = self.plan.stops.include and (ending.cause is Cause.STOP or self._shows_special)
         match = None
         if shown and text:
             match = self._matcher.feed(text, special=spelling is not None)
@@ -118,11 +118,11 @@ class Reply:
     @property
     def hidden_stop(self) -> str:
         """The caller's stop that ended the reply, if the client was not shown it."""
-        if self.ending is None or self.ending.cause is not Cause.STOP or self._plan.stops.include:
+        if self.ending is None or self.ending.cause is not Cause.STOP or self.plan.stops.include:
             return ""
         if self._match:
             return self._match.text
-        return self._plan.vocabulary.added.get(self.tokens[-1], self._texts[-1])
+        return self.plan.vocabulary.added.get(self.tokens[-1], self._texts[-1])
 
     def before_stop(self) -> Prefix:
         """The reply without whatever ended it."""
@@ -137,7 +137,7 @@ class Reply:
         for index in reversed(range(prefix.tokens)):
             if self._texts[index] or len(hidden) > len(self._match.text):
                 break
-            hidden = self._plan.vocabulary.special.get(self.tokens[index], "") + hidden
+            hidden = self.plan.vocabulary.special.get(self.tokens[index], "") + hidden
             if self._match.text.startswith(hidden):
                 count = index
         return self._complete(count)
@@ -156,7 +156,7 @@ class Reply:
 
     def _complete(self, count: int, rest: str = "") -> Prefix:
         """Leave out last tokens that hold only part of a character: the next token's text has all of it."""
-        special = self._plan.vocabulary.special
+        special = self.plan.vocabulary.special
         while count and not self._texts[count - 1] and self.tokens[count - 1] not in special:
             count -= 1
         return Prefix(count, rest)

@@ -1,0 +1,99 @@
+"""Stops on gpt-oss, whose replies vLLM builds from their ids with Harmony's parser, and not from their text.
+
+A `Reply` still decides where such a reply ends. But the parser would show the stop, so what it makes
+of the ids is cut at the same place.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from openai_harmony import HarmonyError, Message, TextContent
+from vllm.entrypoints.openai.parser.harmony_utils import get_streamable_parser_for_assistant
+from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
+
+from turnstile.inflight.turn import Api, Turn, current_turn
+from turnstile.stops.matcher import Matcher
+from turnstile.stops.reply import Reply
+from turnstile.stops.spec import Stops
+from turnstile_vllm.reasoning import Thoughts
+from turnstile_vllm.seams import wrap
+
+
+def harmony_thoughts(turn: Turn, parser_arguments: dict[str, Any] | None) -> Thoughts | None:
+    if turn.api is Api.COMPLETIONS:
+        return None
+    return Thoughts(lambda prompt: _Channels(turn.options.stops))
+
+
+def _is_read(channel: str | None, stops: Stops) -> bool:
+    """Whether stops fire there. A message has no channel until its header is over."""
+    return channel is not None and (channel != "analysis" or stops.in_reasoning)
+
+
+class _Channels:
+    def __init__(self, stops: Stops) -> None:
+        self._stops = stops
+        self._parser = get_streamable_parser_for_assistant()
+
+    def answer_in(self, token: int, text: str) -> int | None:
+        channel = self._parser.current_channel
+        with suppress(HarmonyError):  # vLLM passes over such a token too.
+            self._parser.process(token)
+        return 0 if _is_read(channel, self._stops) else None
+
+
+def hide_stops() -> None:
+    editors: WeakKeyDictionary[HarmonyParser, _Editor] = WeakKeyDictionary()
+
+    def process_chunk(process: Callable[..., ChunkResult], parser: HarmonyParser, ids: Any) -> ChunkResult:
+        result, turn = process(parser, ids), current_turn.get()
+        if turn and turn.options.stops and turn.choices:
+            if parser not in editors:
+                editors[parser] = _Editor(turn.choices[-1].reply)
+            result.segments = list(editors[parser].edit(result.segments, ids))
+        return result
+
+    def flush(flush: Callable[..., list[Segment]], parser: HarmonyParser) -> list[Segment]:
+        editor = editors.pop(parser, None)
+        return list(editor.edit(flush(parser))) if editor else flush(parser)
+
+    wrap(HarmonyParser, "process_chunk", process_chunk)
+    wrap(HarmonyParser, "flush", flush)
+
+
+class _Editor:
+    """Takes the stop out of one reply's segments, of which there is one for each token."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._plan, self._unarmed = reply.plan, reply.min_tokens
+        self._matcher = Matcher(reply.plan)
+        self._shown: list[str] = []
+        self._stopped = False
+
+    def edit(self, segments: Sequence[Segment], ids: Sequence[int] = ()) -> Iterator[Segment]:
+        for segment in segments:
+            self._unarmed -= 1
+            if segment.completed_message:
+                yield from self._complete(segment.completed_message)
+            elif segment.delta and _is_read(segment.channel, self._plan.stops):
+                token = None if segment.token_index is None else ids[segment.token_index]
+                segment = segment._replace(delta=self._show(token, segment.delta))
+            yield segment
+
+    def _show(self, token: int | None, text: str) -> str:
+        stops, armed = self._plan.stops, self._unarmed < 0
+        if armed and token in stops.ids and not stops.include:
+            self._stopped = True
+        elif not self._stopped:
+            self._stopped = self._matcher.feed(text, armed=armed) is not None
+        self._shown.append(self._matcher.release(final=self._stopped))
+        return self._shown[-1]
+
+    def _complete(self, message: Message) -> Iterator[Segment]:
+        if self._stopped:
+            message.content = [TextContent(text="".join(self._shown))]
+        elif held := self._matcher.release(final=True):
+            yield Segment(message.channel, message.recipient, held)
+        self._matcher, self._shown, self._stopped = Matcher(self._plan), [], False

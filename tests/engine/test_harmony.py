@@ -1,0 +1,141 @@
+"""A model in gpt-oss's format, whose prompts and replies vLLM builds from ids."""
+
+from functools import cache
+
+import pytest
+from openai_harmony import load_harmony_encoding
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from tests.support.apis import ask, assistant, ended, post, user
+from tests.support.checkpoint import write_config
+from tests.support.live import Running
+from tests.support.prompts import SAMPLED, TOOLS, prompt_for
+from tests.support.script import say
+from tests.support.server import FORKED, SCRIPTED, Server
+
+WORDS, SPECIAL = range(199998), range(199998, 200019)
+THOUGHT = "Q: a final thought"
+NEXT = "<|end|><|start|>assistant<|channel|>"
+
+
+@cache
+def encoding():
+    return load_harmony_encoding("HarmonyGptOss")
+
+
+def ids(*pieces):
+    return [token for piece in pieces for token in encoding().encode(piece, allowed_special="all")]
+
+
+def answering(*pieces):
+    return ids(f"<|channel|>analysis<|message|>{THOUGHT}{NEXT}final<|message|>", *pieces)
+
+
+def write_tokenizer(folder):
+    """Harmony's vocabulary, without the merges: vLLM only decodes with this one."""
+    letters = bytes_to_unicode()
+    vocabulary = {"".join(map(letters.get, encoding()._inner.decode_bytes([id_]))): id_ for id_ in WORDS}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([encoding().decode([id_]) for id_ in SPECIAL])
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|return|>").save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def harmony(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("harmony"), tmp_path_factory.mktemp("checkpoint")
+    write_tokenizer(model)
+    # vLLM picks Harmony by the type alone. The layers are of a kind that the CPU plugin loads.
+    write_config(
+        model,
+        model_type="gpt_oss",
+        architectures=["Qwen3ForCausalLM"],
+        vocab_size=SPECIAL.stop,
+        eos_token_id=ids("<|return|>", "<|call|>"),
+        num_local_experts=0,
+        num_key_value_heads=1,
+        layer_types=["full_attention"],
+        sliding_window=None,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e4},
+    )
+    flags = [*SCRIPTED, "--enable-auto-tool-choice", "--tool-call-parser", "openai"]
+    flags += ["--reasoning-parser", "openai_gptoss"]
+    with Server(folder, *flags, model=model, **FORKED) as started:
+        yield started
+
+
+@pytest.mark.parametrize(
+    ("pieces", "fields", "text", "stop"),
+    [
+        (["42 ", "Q", ":", " more"], {"stop": "Q:"}, "42 ", "Q:"),
+        (["42", " okay"], {"stop": ["final", "ka"]}, "42 o", "ka"),
+        (["42", "🦜", "!", "more"], {"stop": "🦜!"}, "42", "🦜!"),
+        (["42", "."], {"stop_regex": r"2\."}, "4", "2."),
+        (["42", " okay"], {"stop": "ka", "include_stop_str_in_output": True}, "42 oka", "ka"),
+        (["42", "Q", "<|return|>"], {"stop": "Q:"}, "42Q", None),
+    ],
+)
+def test_a_stop_waits_for_the_answer_and_is_cut_from_it(
+    harmony, chat_api, stream, pieces, fields, text, stop
+):
+    answer = ask(harmony, chat_api, say(*answering(*pieces), step_ms=5), stream=stream, **fields)
+    assert (answer.reasoning, answer.text) == (THOUGHT, text)
+    assert (answer.finish, answer.stop) == ended(chat_api, "stop" if stop else "turn", stop)
+
+
+def test_a_stop_token_waits_and_is_hidden_too(harmony, stream):
+    script = say(*answering("42", " a", " b"))
+    answer = ask(harmony, "chat", script, stream=stream, stop_token_ids=ids(" a"))
+    assert (answer.reasoning, answer.text, [answer.stop]) == (THOUGHT, "42", ids(" a"))
+
+
+def test_a_stop_in_reasoning_fires_in_the_thought_but_not_in_its_header(harmony, stream):
+    answer = ask(harmony, "chat", say(*answering()), stream=stream, stop="al", stop_in_reasoning=True)
+    assert (answer.reasoning, answer.text, answer.stop) == ("Q: a fin", "", "al")
+
+
+def test_a_stop_within_min_tokens_is_shown(harmony, stream):
+    script, least = say(*answering("a", ".", "b", ".", "c")), len(answering("a", "."))
+    assert ask(harmony, "chat", script, stream=stream, stop=".", min_tokens=least).text == "a.b"
+
+
+def test_held_text_is_flushed_at_the_token_budget(harmony, chat_api, stream):
+    tokens = answering("42", "Q")
+    assert (
+        ask(harmony, chat_api, say(*tokens), stream=stream, stop="Q:", max_tokens=len(tokens)).text == "42Q"
+    )
+
+
+def test_a_tool_call_survives_a_stop_that_is_in_its_header(harmony):
+    call = ids(f"<|channel|>analysis<|message|>Hm{NEXT}commentary to=functions.look<|message|>{{}}<|call|>")
+    answer = ask(harmony, "chat", say(*call), tools=TOOLS, stop="look")
+    (made,) = answer.events[0]["choices"][0]["message"]["tool_calls"]
+    assert (answer.finish, made["function"]) == ("tool_calls", {"name": "look", "arguments": "{}"})
+
+
+def test_a_cancelled_reply_keeps_its_text(harmony, chat_api):
+    running = Running(harmony, chat_api, *answering("Hi"), stream=True)
+    running.entry(tokens=len(answering("Hi")))
+    answer = running.cancel()
+    assert (answer.text[:2], answer.finish, answer.stop) == ("Hi", *ended(chat_api, "cancelled"))
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_conversation_equals_what_the_user_saw(harmony, api):
+    conversation, end = harmony.openai().conversations.create().id, answering("<|return|>")
+    prompt_for(harmony, [user("Q")], api, *answering("A", "STOP"), conversation=conversation, stop="STOP")
+    stored = prompt_for(harmony, [user("R")], api, *end, conversation=conversation)
+    assert stored == prompt_for(harmony, [user("Q"), assistant("A"), user("R")], api, *end)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("history", SAMPLED), ("truncation", "auto"), ("continue_final_message", True)]
+)
+def test_what_needs_a_text_template_is_refused(harmony, field, value):
+    conversation = harmony.openai().conversations.create().id
+    fields = {"conversation": conversation, "add_generation_prompt": False, field: value}
+    response = post(harmony, "chat", say(), **fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, field)

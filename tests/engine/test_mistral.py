@@ -1,0 +1,63 @@
+"""A model with Mistral's own tokenizer, which turns a chat into ids with no text between."""
+
+import shutil
+from functools import cache
+from importlib.resources import files
+
+import pytest
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+from tests.support.apis import ask, assistant, ended, post, user
+from tests.support.checkpoint import write_config
+from tests.support.prompts import SAMPLED, prompt_for
+from tests.support.script import say
+from tests.support.server import FORKED, SCRIPTED, Server
+
+TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"
+EOS = 2
+
+
+@cache
+def tokenizer():
+    return MistralTokenizer.from_file(str(TEKKEN))
+
+
+def ids(text):
+    return tokenizer().instruct_tokenizer.tokenizer.encode(text, bos=False, eos=False)
+
+
+def prompt_ids(*messages):
+    return tokenizer().encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
+
+
+@pytest.fixture(scope="module")
+def mistral(tmp_path_factory):
+    model = write_config(tmp_path_factory.mktemp("checkpoint"), vocab_size=131072, eos_token_id=EOS)
+    shutil.copy(TEKKEN, model / "tekken.json")
+    flags = [*SCRIPTED, "--tokenizer-mode", "mistral"]
+    with Server(tmp_path_factory.mktemp("mistral"), *flags, model=model, **FORKED) as started:
+        yield started
+
+
+def test_a_stop_fires(mistral, api, stream):
+    answer = ask(mistral, api, say(*ids("Déjà vu STOP more")), stream=stream, stop="STOP")
+    assert (answer.text, answer.finish, answer.stop) == ("Déjà vu ", *ended(api, "stop", "STOP"))
+
+
+def test_an_eos_left_in_a_resent_reply_is_dropped(mistral, chat_api):
+    given = prompt_for(mistral, [user("Q"), assistant("A</s>"), user("R")], chat_api, EOS)
+    assert given == prompt_ids(user("Q"), assistant("A"), user("R"))
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_conversation_equals_what_the_user_saw(mistral, api):
+    conversation = mistral.openai().conversations.create().id
+    prompt_for(mistral, [user("Q")], api, *ids("A"), EOS, conversation=conversation)
+    given = prompt_for(mistral, [user("R")], api, EOS, conversation=conversation)
+    assert given == prompt_ids(user("Q"), assistant("A"), user("R"))
+
+
+def test_sampled_ids_are_refused(mistral):
+    response = post(mistral, "chat", say(), history=SAMPLED)
+    assert (response.status_code, "without a text template" in response.text) == (400, True)

@@ -1,0 +1,25 @@
+import pytest
+
+from turnstile.api.options import take_options
+from turnstile.errors import Refusal
+from turnstile.gateway import Gateway
+from turnstile.history.profile import Profile
+from turnstile.inflight.turn import Api
+from turnstile.model import Model
+from turnstile.settings import Settings
+from turnstile.vocabulary import Vocabulary
+
+
+def options_without_a_tokenizer(**body):
+    gateway = Gateway(Settings(), Model(["model"], "model", Vocabulary(10), Profile()), None, keyed=False)
+    return take_options(body, Api.COMPLETIONS, gateway, guarded=True)
+
+
+@pytest.mark.parametrize("field", ["stop", "stop_words", "stop_regex"])
+def test_with_no_tokenizer_a_stop_in_text_is_refused(field):
+    with pytest.raises(Refusal, match=f"`{field}` needs a tokenizer"):
+        options_without_a_tokenizer(**{field: "a"})
+
+
+def test_with_no_tokenizer_stop_ids_still_work():
+    assert options_without_a_tokenizer(stop=[], stop_token_ids=7).stops.ids == (7,)
