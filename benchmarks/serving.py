@@ -123,18 +123,18 @@ async def run(servers):
         stored = next_turn(servers[TURNSTILE], history, stored=True)
         await compare(f"first token, {tokens:,} tokens stored, ms", 15, stock=resent[STOCK], turnstile=stored)
     for streams in (1, 64, 256):
-        await compare(f"CPU a token, {streams} at once, µs", 3, **each(cpu_per_token, streams))
+        await compare(f"CPU a token, {streams} at once, µs", 7, **each(cpu_per_token, streams))
     for stops in (4, 64):
         # Stock takes no more than four stops, so these are against stock with none.
         await compare(
             f"CPU a token, 64 at once with {stops} stops, µs",
-            3,
+            7,
             stock=partial(cpu_per_token, servers[STOCK], 64),
             turnstile=partial(cpu_per_token, servers[TURNSTILE], 64, stop=STOPS[:stops]),
         )
     for title, (api, fields) in NO_SHORT_CUT.items():
         ways = {name: partial(cpu_per_token, servers[name], 64, api, **fields) for name in (STOCK, TURNSTILE)}
-        await compare(f"CPU a token, 64 at once, {title}, µs", 5, **ways)
+        await compare(f"CPU a token, 64 at once, {title}, µs", 7, **ways)
     await compare("steps run after a hang-up", 9, **each(steps_after_hang_up))
     await compare("first text with a long stop, ms", 5, **each(delay_by_a_stop))
     await compare("frontend memory at the end, MiB", 1, **each(memory))
