@@ -8,10 +8,12 @@ from multiprocessing import get_context
 
 from benchmarks.client import stream
 from benchmarks.fleet import TURNSTILE, fleet
+from benchmarks.serving import cell
 from tests.support.apis import PATHS, assistant, request_body, user
 from tests.support.script import say
 from tests.support.sockets import raw_request, read_response
 
+ROUNDS = 5
 TALK = [user("a"), assistant("a")]
 PART = {"type": "text", "text": "a"}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
@@ -35,7 +37,8 @@ CASES = {
     "4,096 wrong messages": ("chat", {"messages": [{"role": 1}] * 4096}),
     "2,560 wrong items": ("responses", {"messages": [{"type": "message", "role": 1}] * 2560}),
     "8,192 parts": ("chat", {"messages": [user([PART] * 8192)]}),
-    "8,192 wrong parts": ("responses", {"messages": [user([{"type": 1}] * 8192)]}),
+    "8,192 wrong parts": ("chat", {"messages": [user([1] * 8192)]}),
+    "8,192 wrong tools in an item": ("responses", {"messages": [{"tools": [{}] * 8192}]}),
     "512 tools": ("chat", {"tools": [TOOL] * 512, "tool_choice": "none"}),
     "512 wrong tools": ("responses", {"tools": [{"type": 1}] * 512}),
     "1,024 choices": ("chat", {"n": 1024}),
@@ -75,8 +78,8 @@ async def run(server):
     print("| request | status | longest gap, ms |\n|---|---|---|")
     for title, (api, fields) in CASES.items():
         content = json.dumps(request_body(api, say(), max_tokens=1, **fields)).encode()
-        status, gap = await longest_gap(server, api, content)
-        print(f"| {title} | {status} | {1000 * gap:.0f} |", flush=True)
+        statuses, gaps = zip(*[await longest_gap(server, api, content) for _ in range(ROUNDS)], strict=True)
+        print(f"| {title} | {statuses[0]} | {cell([round(1000 * gap) for gap in gaps])} |", flush=True)
 
 
 if __name__ == "__main__":

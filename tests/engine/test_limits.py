@@ -1,6 +1,7 @@
 """Bodies that are too much, and bodies as people really send them."""
 
 import json
+import re
 
 import pytest
 
@@ -49,6 +50,18 @@ def test_a_body_that_never_arrives_is_given_up_on(server):
 def test_a_body_past_a_limit_is_refused_and_told_which(server, chat_api, fields, cause):
     response = post(server, chat_api, say(), **fields)
     assert (response.status_code, cause in response.json()["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize("path", [CHAT, PATHS["responses"], "/tokenize", "/invocations"])
+@pytest.mark.parametrize(
+    "messages",
+    [[{"role": 1}] * 2560, [{"role": 1, "content": [{"type": "text"}, 1] * 4096}], [{"tools": [{}] * 8192}]],
+    ids=["messages", "parts", "tools"],
+)
+def test_a_list_of_bad_entries_is_not_given_errors_by_the_ten_thousand(server, path, messages):
+    response = server.http.post(path, json={"input" if path == PATHS["responses"] else "messages": messages})
+    assert response.status_code == 400
+    assert int(re.search(r"(\d+) validation error", response.text)[1]) < 8192
 
 
 def test_a_full_context_is_refused_with_the_true_count(server, stream):

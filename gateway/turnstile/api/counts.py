@@ -1,6 +1,6 @@
 """Limits on how many things a body holds.
 
-vLLM validates every entry, and writes an error for each bad one, without letting another request run.
+vLLM validates every entry without letting another request run.
 """
 
 from collections.abc import Mapping

@@ -1,0 +1,49 @@
+"""Making vLLM's validation of a request stop at a list's first bad entry.
+
+It writes an error for each entry, under each type that the entry might have been: half a million
+for one message with 8,192 bad parts, while every stream waits. Only ten are ever shown.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.routing import APIRoute
+from pydantic import TypeAdapter
+from pydantic_core import SchemaValidator
+
+from turnstile_vllm.seams import require
+
+
+def fail_fast(app: FastAPI) -> None:
+    for route in app.routes:
+        if isinstance(route, APIRoute):
+            for adapter in _adapters_of(route):
+                adapter.validator = SchemaValidator(_failing_fast(adapter.core_schema))
+
+
+def _adapters_of(route: APIRoute) -> Iterator[TypeAdapter[Any]]:
+    for field in route.dependant.body_params:
+        require(field, "_type_adapter")  # FastAPI has no public way to another route's validator.
+        yield field._type_adapter
+    if route.path == "/invocations":
+        yield from _enclosed(route.endpoint)
+
+
+def _enclosed(function: Callable[..., Any]) -> Iterator[TypeAdapter[Any]]:
+    """This route validates by hand, and keeps its adapters in a closure under several decorators."""
+    for name, value in inspect.getclosurevars(function).nonlocals.items():
+        if name == "INVOCATION_VALIDATORS":
+            yield from (adapter for adapter, *_ in value)
+        elif inspect.isfunction(value):
+            yield from _enclosed(value)
+
+
+def _failing_fast(schema: Any) -> Any:
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_failing_fast, schema))
+    if type(schema) is not dict:
+        return schema
+    copy = {key: _failing_fast(value) for key, value in schema.items()}
+    return copy | {"fail_fast": True} if "items_schema" in schema and schema["type"] == "list" else copy
