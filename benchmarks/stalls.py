@@ -18,6 +18,7 @@ TALK = [user("a"), assistant("a")]
 PART = {"type": "text", "text": "a"}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+NESTED = {"arguments": json.dumps([[]] * 200_000)}
 
 CASES = {
     "80 MB of tiny messages": ("chat", {"messages": TALK * 1_200_000}),
@@ -31,16 +32,18 @@ CASES = {
     "a million wrong prompt ids": ("completions", {"prompt": [None] * 1_000_000}),
     "200,000 unknown fields": ("chat", {f"field {number}": 0 for number in range(200_000)}),
     "4,096 messages": ("chat", {"messages": TALK * 2048}),
-    "2,560 messages on responses": ("responses", {"messages": TALK * 1280}),
-    "2,560 calls on responses": ("responses", {"messages": [CALL] * 2560}),
+    "2,048 messages on responses": ("responses", {"messages": TALK * 1024}),
+    "2,048 calls on responses": ("responses", {"messages": [CALL] * 2048}),
     "4,096 messages on messages": ("messages", {"messages": TALK * 2048}),
     "4,096 wrong messages": ("chat", {"messages": [{"role": 1}] * 4096}),
-    "2,560 wrong items": ("responses", {"messages": [{"type": "message", "role": 1}] * 2560}),
+    "2,048 wrong items": ("responses", {"messages": [{"type": "message", "role": 1}] * 2048}),
     "8,192 parts": ("chat", {"messages": [user([PART] * 8192)]}),
     "8,192 wrong parts": ("chat", {"messages": [user([1] * 8192)]}),
     "8,192 wrong tools in an item": ("responses", {"messages": [{"tools": [{}] * 8192}]}),
     "512 tools": ("chat", {"tools": [TOOL] * 512, "tool_choice": "none"}),
     "512 wrong tools": ("responses", {"tools": [{"type": 1}] * 512}),
+    "200,000 lists in a call's arguments": ("responses", {"messages": [CALL | NESTED]}),
+    "32,000 characters of bad words": ("chat", {"bad_words": ["word " * 6400]}),
     "1,024 choices": ("chat", {"n": 1024}),
     "1,024 prompts": ("completions", {"prompt": ["a"] * 1024}),
     "64 long stops": ("chat", {"stop": [f"{number:a>1024}" for number in range(64)]}),

@@ -11,6 +11,7 @@ from tests.support.script import say
 from tests.support.sockets import raw_request, read_response
 
 CHAT = PATHS["chat"]
+NESTED = {"name": "f", "arguments": json.dumps([[]] * 300_000)}
 JSON = {"Content-Type": "application/json"}
 
 
@@ -44,6 +45,11 @@ def test_a_body_that_never_arrives_is_given_up_on(server):
         ({"messages": [user([{"type": "text", "text": "a"}] * 8193)]}, "parts and tool calls"),
         ({"tools": [1] * 513}, "`tools` has 513 entries"),
         ({"allowed_token_ids": [None] * 4097}, "`allowed_token_ids` has 4097 entries"),
+        ({"messages": [user([{"type": "tool_result", "content": ["a"] * 8193}])]}, "inside its parts"),
+        ({"messages": [{"tool_calls": [{"function": NESTED}]}]}, "values in tool calls"),
+        ({"messages": [{"type": "function_call", **NESTED}]}, "values in tool calls"),
+        ({"tools": [{"type": "namespace", "tools": [{}] * 513}]}, "513 tools in namespaces"),
+        ({"bad_words": ["word " * 7000]}, "`bad_words` has 35000 characters"),
         ({"n": 1025}, "limit of 1024"),
     ],
 )
@@ -55,7 +61,7 @@ def test_a_body_past_a_limit_is_refused_and_told_which(server, chat_api, fields,
 @pytest.mark.parametrize("path", [CHAT, PATHS["responses"], "/tokenize", "/invocations"])
 @pytest.mark.parametrize(
     "messages",
-    [[{"role": 1}] * 2560, [{"role": 1, "content": [{"type": "text"}, 1] * 4096}], [{"tools": [{}] * 8192}]],
+    [[{"role": 1}] * 2048, [{"role": 1, "content": [{"type": "text"}, 1] * 4096}], [{"tools": [{}] * 8192}]],
     ids=["messages", "parts", "tools"],
 )
 def test_a_list_of_bad_entries_is_not_given_errors_by_the_ten_thousand(server, path, messages):

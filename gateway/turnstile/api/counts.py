@@ -1,33 +1,34 @@
 """Limits on how many things a body holds.
 
-vLLM validates every entry without letting another request run.
+vLLM validates, parses or tokenizes each of them without letting another request run.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from turnstile.errors import Refusal
 from turnstile.settings import Settings
 
 _PARTS_A_MESSAGE = 2
+_BAD_WORD_CHARACTERS = 32768
+_VALUES_A_BRACKET = 4
 
 
 def check_messages(body: Mapping[str, Any], field: str, settings: Settings) -> None:
     messages = body.get(field)
     if not isinstance(messages, list):
         return
-    _check(
-        field,
-        len(messages),
-        settings.max_input_items if field == "input" else settings.max_messages,
-        "entries",
-    )
+    limit = settings.max_input_items if field == "input" else settings.max_messages
+    _check(field, len(messages), limit, "entries")
     if all(isinstance(chat, list) for chat in messages):  # A batch.
-        _check(field, sum(map(len, messages)), settings.max_messages, "entries")
+        _check(field, sum(map(len, messages)), limit, "entries")
         messages = [message for chat in messages for message in chat]
-    values = (value for message in messages if isinstance(message, dict) for value in message.values())
-    parts = sum(len(value) for value in values if isinstance(value, list))
-    _check(field, parts, _PARTS_A_MESSAGE * settings.max_messages, "parts and tool calls")
+    limit = _PARTS_A_MESSAGE * settings.max_messages
+    parts = _within(messages)
+    _check(field, len(parts), limit, "parts and tool calls")
+    _check(field, len(_within(parts)), limit, "entries inside its parts")
+    calls = [*messages, *(part.get("function") for part in parts if isinstance(part, dict))]
+    _check(field, sum(map(_argument_values, calls)), settings.max_json_values, "values in tool calls")
 
 
 def check_counts(body: Mapping[str, Any], n: int, settings: Settings) -> int:
@@ -40,8 +41,13 @@ def check_counts(body: Mapping[str, Any], n: int, settings: Settings) -> int:
             check_messages(body, field, settings)
         elif field == "tools":
             _check(field, len(value), settings.max_tools, "entries")
+            grouped = _within({"tools": tool.get("tools")} for tool in value if isinstance(tool, dict))
+            _check(field, len(grouped), settings.max_tools, "tools in namespaces")
         elif not (field in ("prompt", "allowed_token_ids") and set(map(type, value)) == {int}):
             _check(field, len(value), settings.max_messages, "entries")
+        if field == "bad_words":
+            characters = sum(len(word) for word in value if isinstance(word, str))
+            _check(field, characters, _BAD_WORD_CHARACTERS, "characters")
         if isinstance(value, list) and (field, type(value[0])) in (
             ("prompt", str),
             ("prompt", list),
@@ -53,6 +59,24 @@ def check_counts(body: Mapping[str, Any], n: int, settings: Settings) -> int:
             f"`n` times the number of prompts is past this server's limit of {settings.max_choices}.", "n"
         )
     return prompts * n
+
+
+def _within(objects: Iterable[object]) -> list[Any]:
+    """The entries of every list that one of `objects` holds."""
+    found = []
+    for holder in objects:
+        for value in holder.values() if isinstance(holder, dict) else ():
+            if isinstance(value, list):
+                found += value
+    return found
+
+
+def _argument_values(call: object) -> int:
+    """A call's arguments are JSON inside a string, which the body's own measure passed over."""
+    text = call.get("arguments") if isinstance(call, dict) else None
+    if not isinstance(text, str):
+        return 0
+    return text.count(",") + _VALUES_A_BRACKET * (text.count("[") + text.count("{"))
 
 
 def _check(field: str, count: int, limit: int, what: str) -> None:

@@ -71,7 +71,7 @@ class Intake:
         api = _api_of(path, body) if gateway.model.generates else None
         if api is None:
             if isinstance(body, dict):
-                check_messages(body, "messages", gateway.settings)
+                check_messages(body, "items" if "/conversations" in path else "messages", gateway.settings)
             return await self._app(scope, _replaying(raw, receive), send)
 
         guarded = path.startswith("/v1/")
