@@ -1,32 +1,54 @@
-"""A vision model's real template and processor, with no weights."""
+"""A vision model with no weights, and with transformers' own processor."""
 
 import base64
 import io
+from copy import deepcopy
 from functools import cache
 
 import pytest
-from huggingface_hub import snapshot_download
 from PIL import Image
-from transformers import AutoProcessor
+from transformers import CLIPImageProcessor, LlavaConfig, LlavaProcessor
 
 from tests.support.apis import assistant, post, user
-from tests.support.prompts import SAMPLED, prompt_for
+from tests.support.checkpoint import tokenizer
+from tests.support.prompts import END, SAMPLED, prompt_for
 from tests.support.script import say
 from tests.support.server import FORKED, SCRIPTED, Server
 
-END, END_ID = "<end_of_utterance>", 49279
 PICTURE = Image.new("RGB", (32, 32), "red")
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% for part in message.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 @cache
-def checkpoint():
-    return snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.txt"])
+def processor():
+    seeing = deepcopy(tokenizer())
+    seeing.add_tokens(["<image>"], special_tokens=True)
+    return LlavaProcessor(
+        CLIPImageProcessor(size=32, crop_size=32),
+        seeing,
+        patch_size=16,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=TEMPLATE,
+    )
 
 
 @pytest.fixture(scope="module")
 def vision(tmp_path_factory):
-    flags = [*SCRIPTED, "--mm-processor-kwargs", '{"do_image_splitting": false}']
-    with Server(tmp_path_factory.mktemp("vision"), *flags, model=checkpoint(), **FORKED) as started:
+    model = tmp_path_factory.mktemp("checkpoint")
+    layers = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 2}
+    processor().save_pretrained(model)
+    LlavaConfig(
+        vision_config={**layers, "image_size": 32, "patch_size": 16, "hidden_act": "relu"},
+        text_config={**layers, "vocab_size": len(processor().tokenizer)},
+        image_token_index=processor().image_token_id,
+        architectures=["LlavaForConditionalGeneration"],
+    ).save_pretrained(model)
+    with Server(tmp_path_factory.mktemp("vision"), *SCRIPTED, model=model, **FORKED) as started:
         yield started
 
 
@@ -42,26 +64,24 @@ def shown(api):
     return user([parts[api]])
 
 
-@cache
 def expected():
     """What transformers makes of the picture, the reply "Red" and the question "Sure?"."""
-    processor = AutoProcessor.from_pretrained(checkpoint())
-    talk = [user([{"type": "image"}]), assistant("Red"), user("Sure?")]
-    text = processor.apply_chat_template(talk, add_generation_prompt=True)
-    return list(processor(text=text, images=[PICTURE], do_image_splitting=False)["input_ids"][0])
+    red, sure = ([{"type": "text", "text": text}] for text in ("Red", "Sure?"))
+    talk = [user([{"type": "image"}]), assistant(red), user(sure)]
+    text = processor().apply_chat_template(talk, add_generation_prompt=True)
+    return list(processor()(text=text, images=[PICTURE])["input_ids"][0])
 
 
 def test_a_resent_chat_keeps_its_image_and_loses_its_leftover(vision, chat_api):
     talk = [shown(chat_api), assistant(f"Red{END}"), user("Sure?")]
-    assert prompt_for(vision, talk, chat_api, END_ID) == expected()
+    assert prompt_for(vision, talk, chat_api) == expected()
 
 
 @pytest.mark.parametrize(("first", "second"), [("chat", "responses"), ("responses", "chat")])
 def test_a_stored_image_reaches_the_next_turn_on_the_other_api(vision, first, second):
     conversation = vision.openai().conversations.create().id
-    red = AutoProcessor.from_pretrained(checkpoint()).tokenizer.encode("Red", add_special_tokens=False)
-    prompt_for(vision, [shown(first)], first, *red, END_ID, conversation=conversation)
-    assert prompt_for(vision, [user("Sure?")], second, END_ID, conversation=conversation) == expected()
+    prompt_for(vision, [shown(first)], first, "Red", END, conversation=conversation)
+    assert prompt_for(vision, [user("Sure?")], second, conversation=conversation) == expected()
 
 
 def test_sampled_ids_are_refused_with_an_image(vision):
