@@ -15,7 +15,7 @@ from vllm.v1.metrics.stats import IterationStats
 
 from turnstile import metrics
 from turnstile.gateway import Gateway
-from turnstile.inflight.turn import Choice, Turn
+from turnstile.inflight.turn import Api, Choice, Turn
 from turnstile.stops.endings import ABORTS, Cause, Ending
 from turnstile_vllm.seams import require, wrap
 
@@ -76,7 +76,7 @@ class Outputs:
             state = self._states.get(output.request_id)
             if state is None or not isinstance(text := state.detokenizer, ReplyText):
                 continue
-            if output.prefill_stats and text.turn.profile and text.choice.index == 0:
+            if output.prefill_stats and text.turn.api is not Api.COMPLETIONS and text.choice.index == 0:
                 prefill = output.prefill_stats
                 metrics.prompt_cached.observe(prefill.num_cached_tokens / max(prefill.num_prompt_tokens, 1))
             if ending := self._advance(text.choice, output):

@@ -123,6 +123,12 @@ def test_a_cancelled_reply_keeps_its_text(harmony, chat_api):
     assert (answer.text[:2], answer.finish, answer.stop) == ("Hi", *ended(chat_api, "cancelled"))
 
 
+def test_the_share_of_a_prompt_that_was_cached_is_counted(harmony):
+    before = harmony.metric("turnstile_prompt_cached_ratio_count")
+    ask(harmony, "chat", say(*answering("<|return|>")))
+    assert harmony.metric("turnstile_prompt_cached_ratio_count") == before + 1
+
+
 @pytest.mark.parametrize("api", ["chat", "responses"])
 def test_a_conversation_equals_what_the_user_saw(harmony, api):
     conversation, end = harmony.openai().conversations.create().id, answering("<|return|>")
