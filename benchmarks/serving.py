@@ -25,7 +25,7 @@ NO_SHORT_CUT = {
 }
 
 
-def chat(script, api="chat", **fields):
+def streamed(script, api="chat", **fields):
     script.pop("tag")
     return request_body(api, script, stream=True, **fields)
 
@@ -49,7 +49,7 @@ def next_turn(server, history, *, stored=False):
 
     async def take():
         messages.append(user(f"And question {len(messages)}?"))
-        body = chat(say(WORD, "<|endoftext|>"), messages=messages[-1:] if stored else messages, **fields)
+        body = streamed(say(WORD, "<|endoftext|>"), messages=messages[-1:] if stored else messages, **fields)
         seconds = await seconds_until(server, body, MARK)
         messages[len(messages) if history else 0 :] = [assistant(WORD)] if history else []
         return 1000 * seconds
@@ -60,7 +60,7 @@ def next_turn(server, history, *, stored=False):
 async def cpu_per_token(server, streams, api="chat", **fields):
     """Microseconds of the frontend's processor time, with steps of 20 ms."""
     tokens, process = 150, frontend(server)
-    body = chat(say(step_ms=20), api, max_tokens=tokens, **fields)
+    body = streamed(say(step_ms=20), api, max_tokens=tokens, **fields)
     before = time.clock_gettime(~process.pid << 3 | 2)  # Linux's clock of that process's processor time.
     await asyncio.gather(*(whole(server, body, PATHS[api]) for _ in range(streams)))
     return 1e6 * (time.clock_gettime(~process.pid << 3 | 2) - before) / (streams * tokens)
@@ -77,7 +77,7 @@ async def steps_after_hang_up(server):
 async def delay_by_a_stop(server):
     """Milliseconds to the first word, with steps of 20 ms and a stop of 40 characters."""
     return 1000 * await seconds_until(
-        server, chat(say(WORD, step_ms=20), max_tokens=16, stop="#" * 40), b'"content":" '
+        server, streamed(say(WORD, step_ms=20), max_tokens=16, stop="#" * 40), b'"content":" '
     )
 
 
@@ -147,7 +147,7 @@ async def store_cost(server):
     for _ in range(50):
         conversation = server.http.post("/v1/conversations", json={}).json()["id"]
         plain, stored = [
-            await seconds_until(server, chat(say(WORD, "<|endoftext|>"), **fields), b"[DONE]")
+            await seconds_until(server, streamed(say(WORD, "<|endoftext|>"), **fields), b"[DONE]")
             for fields in ({}, {"conversation": conversation})
         ]
         differences.append(1000 * (stored - plain))
