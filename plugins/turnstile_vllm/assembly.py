@@ -30,6 +30,7 @@ from turnstile_vllm.plain import hook_plain_streams
 from turnstile_vllm.prompts import Templates, hook_prompts
 from turnstile_vllm.reasoning import parsed_thoughts
 from turnstile_vllm.responses import Responses
+from turnstile_vllm.savings import save_on_every_token
 from turnstile_vllm.seams import require
 from turnstile_vllm.tokenizing import Tokenizing
 
@@ -107,6 +108,7 @@ async def _for_generation(
         parser = online.parser.reasoning_parser_cls if online.parser else None
         Admission(engine, gateway, parsed_thoughts(engine, parser, vocabulary.added))
     Outputs(engine, gateway)
+    save_on_every_token()
     Chats(state.openai_serving_chat, gateway)
     hook_plain_streams(state.openai_serving_chat)
     Chats(state.anthropic_serving_messages, gateway)

@@ -54,6 +54,9 @@ SEAMS: dict[str, tuple[str, ...]] = {
     f"{_RESPONSES}.responses_stream_generator": ("request",),
     # To write the middle of a plain stream more cheaply.
     f"{_CHAT}.chat_completion_stream_generator": ("request", "result_generator"),
+    # To spare a stream's chunks a check that is meant for requests, and a slow copy.
+    "vllm.entrypoints.serve.engine.protocol:OpenAIBaseModel.__log_extra_fields__": (),
+    "vllm.v1.metrics.stats:RequestStateStats": (),
     # To convert between items and messages just as vLLM does.
     "vllm.entrypoints.openai.responses.protocol:ResponsesRequest.input_item_parsing": (),
     "vllm.entrypoints.openai.responses.utils:construct_chat_messages_with_tool_call": (),
