@@ -20,11 +20,11 @@ class Plugin:
             from turnstile.api.install import install
             from turnstile.launch import check_environment
             from turnstile_vllm.seams import check_seams
-            from turnstile_vllm.validation import fail_fast
+            from turnstile_vllm.validation import quicken_validation
 
             check_environment()
             check_seams()
-            fail_fast(app)
+            quicken_validation(app)
             install(app)
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:

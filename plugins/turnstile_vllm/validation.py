@@ -1,7 +1,7 @@
-"""Making vLLM's validation of a request stop at a list's first bad entry.
+"""Making vLLM's validation of a request quick, because every stream waits for it.
 
-It writes an error for each entry, under each type that the entry might have been: half a million
-for one message with 8,192 bad parts, while every stream waits. Only ten are ever shown.
+It writes an error for each bad entry of a list, under each type that the entry might have been: half
+a million for one message with 8,192 bad parts. Only ten are ever shown, so here it stops at the first.
 """
 
 import inspect
@@ -14,13 +14,16 @@ from pydantic import TypeAdapter
 from pydantic_core import SchemaValidator
 
 from turnstile_vllm.seams import require
+from turnstile_vllm.unions import Schema, chosen_by_type, members_of
+
+_WIDE_UNION = 24
 
 
-def fail_fast(app: FastAPI) -> None:
+def quicken_validation(app: FastAPI) -> None:
     for route in app.routes:
         if isinstance(route, APIRoute):
             for adapter in _adapters_of(route):
-                adapter.validator = SchemaValidator(_failing_fast(adapter.core_schema))
+                adapter.validator = SchemaValidator(quickened(adapter.core_schema))
 
 
 def _adapters_of(route: APIRoute) -> Iterator[TypeAdapter[Any]]:
@@ -40,10 +43,12 @@ def _enclosed(function: Callable[..., Any]) -> Iterator[TypeAdapter[Any]]:
             yield from _enclosed(value)
 
 
-def _failing_fast(schema: Any) -> Any:
+def quickened(schema: Schema) -> Schema:
     if type(schema) in (list, tuple):
-        return type(schema)(map(_failing_fast, schema))
+        return type(schema)(map(quickened, schema))
     if type(schema) is not dict:
         return schema
-    copy = {key: _failing_fast(value) for key, value in schema.items()}
+    if len(members := members_of(schema)) >= _WIDE_UNION:
+        return chosen_by_type(quickened(members))
+    copy = {key: quickened(value) for key, value in schema.items()}
     return copy | {"fail_fast": True} if "items_schema" in schema and schema["type"] == "list" else copy

@@ -1,0 +1,55 @@
+"""Validating an object only against those members of a union that its `type` allows.
+
+An item of the Responses API may be one of eighty classes. pydantic tries them all and writes down
+why each failed, which for a long history takes longer than all the rest of the request.
+"""
+
+from typing import Any
+
+from pydantic_core import core_schema
+
+Schema = Any
+
+# vLLM leaves a name in brackets out of the path that an error shows.
+_ABSENT, _NULL, _ANY = "(absent)", "(null)", "(any)"
+
+
+def members_of(schema: Schema) -> list[Schema]:
+    """Of a union with no settings of its own, and of those within it. Anything else is its own member."""
+    if isinstance(schema, dict) and schema.keys() == {"type", "choices"} and schema["type"] == "union":
+        return [member for choice in schema["choices"] for member in members_of(choice)]
+    return [schema]
+
+
+def chosen_by_type(members: list[Schema]) -> Schema:
+    """Takes the same values as the union of `members`, and makes the same of them."""
+    typed = [(member, _types_of(member)) for member in members]
+    allowed = {
+        name: [member for member, names in typed if name in names or not names]
+        for _, known in typed
+        for name in known
+    }
+
+    def choose(value: object) -> str:
+        name = value.get("type", _ABSENT) if isinstance(value, dict) else getattr(value, "type", _ANY)
+        if name is None:
+            name = _NULL
+        return name if isinstance(name, str) and name in allowed else _ANY
+
+    allowed[_ANY] = members
+    return core_schema.tagged_union_schema(
+        {name: core_schema.union_schema(some) for name, some in allowed.items()}, choose
+    )
+
+
+def _types_of(member: Schema) -> list[str]:
+    """The only values of `type` that it takes; none if that cannot be told."""
+    match member:
+        case {"fields": {"type": field}} | {"type": "model", "schema": {"fields": {"type": field}}}:
+            absent = [] if field.get("required", True) else [_ABSENT]
+            match field["schema"]:
+                case {"type": "literal", "expected": names}:
+                    return [*names, *absent]
+                case {"type": "nullable", "schema": {"type": "literal", "expected": names}}:
+                    return [*names, _NULL, *absent]
+    return []

@@ -1,0 +1,88 @@
+"""The quickened validator takes what vLLM's own does, and makes the same of it."""
+
+import random
+from collections.abc import Iterator
+from copy import deepcopy
+
+import pytest
+from pydantic import BaseModel, ValidationError
+from pydantic_core import SchemaValidator
+from vllm.entrypoints.openai.responses import protocol
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+
+from turnstile_vllm.validation import quickened
+
+DOCUMENT = ResponsesRequest.model_json_schema()
+SIMPLEST = {"string": "a", "integer": 1, "number": 1.5, "boolean": True, "array": [], "null": None}
+
+
+def example(schema):
+    """The least that a JSON schema asks for."""
+    match schema:
+        case {"$ref": reference}:
+            return example(DOCUMENT["$defs"][reference.rpartition("/")[2]])
+        case {"const": value} | {"enum": [value, *_]}:
+            return value
+        case {"anyOf": [first, *_]} | {"oneOf": [first, *_]}:
+            return example(first)
+        case {"type": "object"}:
+            fields = schema.get("properties", {})
+            return {
+                name: example(fields[name])
+                for name in ("type", *schema.get("required", ()))
+                if name in fields
+            }
+    return SIMPLEST.get(schema.get("type"))
+
+
+ITEMS = [example(member) for member in DOCUMENT["$defs"]["ResponseInputList"]["items"]["anyOf"]]
+
+
+def variants(item, dice):
+    yield item
+    for key in item:
+        yield {name: value for name, value in item.items() if name != key}
+        for wrong in (None, 7, ["a"], "unheard of"):
+            yield item | {key: wrong}
+    for other in dice.sample(ITEMS, 5):
+        yield other | item
+
+
+def laid_open(value):
+    """With the class of each part, and with what pydantic validates only when it is read."""
+    match value:
+        case BaseModel():
+            return type(value), laid_open(dict(value))
+        case dict():
+            return {key: laid_open(entry) for key, entry in value.items()}
+        case list() | Iterator():
+            return type(value), [laid_open(entry) for entry in value]
+    return value
+
+
+def outcome(validator, item):
+    try:
+        return laid_open(validator.validate_python({"input": [deepcopy(item)]}, from_attributes=True).input)
+    except Exception as error:
+        return type(error)
+
+
+@pytest.fixture(scope="module")
+def ours():
+    return SchemaValidator(quickened(ResponsesRequest.__pydantic_core_schema__))
+
+
+def test_every_kind_of_item_fares_as_on_stock_whole_or_damaged(ours, monkeypatch):
+    monkeypatch.setattr(protocol, "random_uuid", lambda: "made up")
+    dice, theirs = random.Random(0), ResponsesRequest.__pydantic_validator__
+    assert sum(isinstance(outcome(theirs, item), tuple) for item in ITEMS) > 70
+    for item in ITEMS:
+        for variant in variants(item, dice):
+            assert outcome(ours, variant) == outcome(theirs, variant), variant
+
+
+def test_an_item_is_tried_only_as_what_its_type_allows(ours):
+    with pytest.raises(ValidationError) as raised:
+        ours.validate_python({"input": [{"type": "function_call_output"}]})
+    tried = {error["loc"][4] for error in raised.value.errors() if len(error["loc"]) > 4}
+    assert tried == {"FunctionCallOutput", "ResponseFunctionToolCallOutputItem"}
