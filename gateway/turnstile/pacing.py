@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sized
 
 _MANY = 1000
+_AT_ONCE = 128
 
 
 async def let_others_run() -> None:
@@ -13,4 +14,10 @@ async def let_others_run() -> None:
 
 async def pause_if_many(messages: Sized) -> None:
     if not isinstance(messages, str) and len(messages) > _MANY:
+        await let_others_run()
+
+
+async def wait_in_line(place: int) -> None:
+    """For tasks that all start together, so that only a few do their work in each turn of the loop."""
+    for _ in range(place // _AT_ONCE):
         await let_others_run()

@@ -139,7 +139,6 @@ class Settings(BaseSettings):
     max_json_containers: PositiveInt = 50_000
     max_json_values: PositiveInt = 1_100_000
     max_messages: PositiveInt = 4096
-    max_input_items: PositiveInt = 2048
     max_tools: PositiveInt = 512
     max_choices: PositiveInt = 1024
 

@@ -13,6 +13,7 @@ from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 
 from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Choice, Turn, current_turn
+from turnstile.pacing import wait_in_line
 from turnstile.stops.loops import LoopGuard
 from turnstile.stops.matcher import Plan
 from turnstile.stops.reply import Reply
@@ -55,6 +56,8 @@ class Admission:
             return await add(request_id, prompt, params, **others)
         if metadata := turn.state.get("request_metadata"):
             turn.id = metadata.request_id
+        turn.prompts_begun += 1
+        await wait_in_line(turn.prompts_begun)
         entering = self._prepare(turn, params, others.get("reasoning_parser_kwargs"))
         token = _entering.set(entering)
         try:

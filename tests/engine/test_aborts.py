@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.support.apis import PATHS, ask, ended, events_of, read, request_body, user
+from tests.support.apis import PATHS, ask, ended, events_of, post, read, request_body, user
 from tests.support.live import ENDLESS, Running, engine_full, live
 from tests.support.processes import eventually
 from tests.support.script import ids, say
@@ -42,6 +42,13 @@ def test_a_hang_up_frees_every_choice_of_every_prompt(server, stream):
     after = server.metrics()
     for name, count in [("turnstile_aborts_total", 1), ("turnstile_endings_total", 4)]:
         assert after(name, cause="disconnect") - before(name, cause="disconnect") == count
+
+
+def test_a_deadline_also_ends_the_prompts_that_have_yet_to_reach_the_engine(server):
+    before = server.metric("turnstile_aborts_total", cause="deadline")
+    response = post(server, "completions", say(step_ms=20), prompt=["A"] * 400, max_time=0.001)
+    assert [choice["stop_reason"] for choice in response.json()["choices"]] == ["deadline"] * 400
+    assert server.metric("turnstile_aborts_total", cause="deadline") == before + 1
 
 
 def test_a_hang_up_takes_a_request_out_of_the_queue(server, api, stream):

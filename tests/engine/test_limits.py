@@ -42,6 +42,9 @@ def test_a_body_that_never_arrives_is_given_up_on(server):
         ({"metadata": json.loads("[" * 65 + "]" * 65)}, "levels of nesting"),
         ({"metadata": [[]] * 60_000}, "objects and arrays"),
         ({"metadata": [0] * 1_200_000}, "values"),
+        ({"metadata": [0.5] * 600_000}, "values"),
+        ({"metadata": [1e30] * 600_000}, "values"),
+        (dict.fromkeys(map(str, range(1025)), 0), "fields, and this server's limit is 1024"),
         ({"messages": [user([{"type": "text", "text": "a"}] * 8193)]}, "parts and tool calls"),
         ({"tools": [1] * 513}, "`tools` has 513 entries"),
         ({"allowed_token_ids": [None] * 4097}, "`allowed_token_ids` has 4097 entries"),
@@ -61,13 +64,19 @@ def test_a_body_past_a_limit_is_refused_and_told_which(server, chat_api, fields,
 @pytest.mark.parametrize("path", [CHAT, PATHS["responses"], "/tokenize", "/invocations"])
 @pytest.mark.parametrize(
     "messages",
-    [[{"role": 1}] * 2048, [{"role": 1, "content": [{"type": "text"}, 1] * 4096}], [{"tools": [{}] * 8192}]],
+    [[{"role": 1}] * 4096, [{"role": 1, "content": [{"type": "text"}, 1] * 4096}], [{"tools": [{}] * 8192}]],
     ids=["messages", "parts", "tools"],
 )
 def test_a_list_of_bad_entries_is_not_given_errors_by_the_ten_thousand(server, path, messages):
     response = server.http.post(path, json={"input" if path == PATHS["responses"] else "messages": messages})
     assert response.status_code == 400
     assert int(re.search(r"(\d+) validation error", response.text)[1]) < 8192
+
+
+def test_many_prompts_each_get_their_own_reply(server):
+    prompts = [f"{number}:" for number in range(400)]
+    choices = post(server, "completions", say("A"), prompt=prompts, echo=True, max_tokens=1).json()["choices"]
+    assert [choice["text"] for choice in choices] == [f"{prompt}A" for prompt in prompts]
 
 
 def test_a_full_context_is_refused_with_the_true_count(server, stream):

@@ -15,6 +15,8 @@ from turnstile.errors import Refusal
 from turnstile.settings import Settings
 
 _SLICE = 2**19
+_WEIGHTS = {b",": 1, b".": 1, b"e": 1, b"E": 1, b":": 3}
+"""A fraction, an exponent or a key costs more to parse than a whole number, as does a very long number."""
 _LONGEST_NUMBER = 32
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
@@ -88,8 +90,8 @@ def _measure(raw: bytes, limits: Settings) -> Iterator[None]:
         depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=depth))
         depth = depths[-1]
         containers += brackets.count(b"[") + brackets.count(b"{")
-        # A key costs more to parse than a number does, and a very long number more than a short one.
-        values += max(structure.count(b",") + 3 * structure.count(b":"), len(structure) // _LONGEST_NUMBER)
+        weighed = sum(weight * structure.count(mark) for mark, weight in _WEIGHTS.items())
+        values += max(weighed, len(structure) // _LONGEST_NUMBER)
         for count, limit, what in (
             (max(depths), limits.max_json_depth, "levels of nesting"),
             (containers, limits.max_json_containers, "objects and arrays"),

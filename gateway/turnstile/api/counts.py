@@ -9,16 +9,22 @@ from typing import Any
 from turnstile.errors import Refusal
 from turnstile.settings import Settings
 
+_FIELDS = 1024
 _PARTS_A_MESSAGE = 2
 _BAD_WORD_CHARACTERS = 32768
 _VALUES_A_BRACKET = 4
+
+
+def check_fields(body: Mapping[str, Any]) -> None:
+    if len(body) > _FIELDS:
+        raise Refusal(f"The request body has {len(body)} fields, and this server's limit is {_FIELDS}.")
 
 
 def check_messages(body: Mapping[str, Any], field: str, settings: Settings) -> None:
     messages = body.get(field)
     if not isinstance(messages, list):
         return
-    limit = settings.max_input_items if field == "input" else settings.max_messages
+    limit = settings.max_messages
     _check(field, len(messages), limit, "entries")
     if all(isinstance(chat, list) for chat in messages):  # A batch.
         _check(field, sum(map(len, messages)), limit, "entries")

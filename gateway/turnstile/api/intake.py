@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from turnstile.api.body import parse_json, read_body
 from turnstile.api.connection import Connection
-from turnstile.api.counts import check_messages
+from turnstile.api.counts import check_fields, check_messages
 from turnstile.api.errors import error_response
 from turnstile.api.options import take_options
 from turnstile.api.owners import owner_of
@@ -68,6 +68,8 @@ class Intake:
         if not raw or (kind and not kind.strip().endswith("json")):
             return await self._app(scope, _replaying(raw, receive), send)
         body = await parse_json(raw, parameters.partition("charset=")[2].strip('" '), gateway.settings)
+        if isinstance(body, dict):
+            check_fields(body)
         api = _api_of(path, body) if gateway.model.generates else None
         if api is None:
             if isinstance(body, dict):

@@ -81,6 +81,8 @@ class Turn:
     memory: Memory | None = None
     transcript: Sequence[Mapping[str, Any]] = ()
     prompt: Prompt | None = None
+    prompts_begun: int = 0
+    """How many of its prompts have set out for the engine."""
     choices: list[Choice] = field(default_factory=list)
     response: Mapping[str, Any] | None = None
     """The latest state of a Responses API object."""
