@@ -7,9 +7,11 @@ from contextlib import asynccontextmanager
 
 from tests.support.server import KEY
 
+CHAT = "/v1/chat/completions"
+
 
 @asynccontextmanager
-async def stream(server, body, path="/v1/chat/completions"):
+async def stream(server, body, path=CHAT):
     """Yields the reader, and the time at which the request was sent. Leaving hangs up."""
     content = json.dumps(body).encode()
     head = (
@@ -27,9 +29,9 @@ async def stream(server, body, path="/v1/chat/completions"):
         writer.close()
 
 
-async def seconds_until(server, body, mark):
+async def seconds_until(server, body, mark, path=CHAT):
     """From sending the request to the first sight of `mark`. The rest of the reply is read too."""
-    async with stream(server, body) as (reader, sent):
+    async with stream(server, body, path) as (reader, sent):
         await reader.readuntil(mark)
         seconds = time.perf_counter() - sent
         await reader.read()

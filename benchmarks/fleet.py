@@ -19,7 +19,7 @@ def platform():
 
 
 @contextmanager
-def fleet(*names, **settings):
+def fleet(*names, flags=(), **settings):
     with TemporaryDirectory() as temporary, ExitStack() as running:
         root = Path(temporary)
         model = write_checkpoint(root / "checkpoint", context=131072)
@@ -38,7 +38,7 @@ def fleet(*names, **settings):
         servers = {}
         for name in names:
             (root / name).mkdir()
-            servers[name] = Server(root / name, *FLAGS, model=model, **ways[name])
+            servers[name] = Server(root / name, *FLAGS, *flags, model=model, **ways[name])
             running.callback(servers[name].kill)
         yield {name: server.ready("/health") for name, server in servers.items()}
 

@@ -21,8 +21,12 @@ TOKENS_A_MESSAGE = 250
 STOPS = ["\n\nUser:", "Observation:", "###", " the end", *(f"{chr(33 + n)}stop {n}" for n in range(60))]
 NO_SHORT_CUT = {
     "chat with token ids": ("chat", {"return_token_ids": True}),
-    **{api: (api, {}) for api in ("completions", "responses", "messages")},
+    "messages": ("messages", {}),
+    "responses": ("responses", {"store": False}),
+    "completions": ("completions", {}),
+    "responses, stored": ("responses", {}),
 }
+PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
 
 
 def streamed(script, api="chat", **fields):
@@ -38,7 +42,7 @@ def transcript(tokens):
     return [(user, assistant)[index % 2](text) for index, text in enumerate(texts)]
 
 
-def next_turn(server, history, *, stored=False):
+def next_turn(server, history, api="chat", *, stored=False):
     """Each call takes one more turn of the conversation, and gives its time to the first token in ms."""
     messages, fields = list(history), {}
     if stored:
@@ -49,8 +53,9 @@ def next_turn(server, history, *, stored=False):
 
     async def take():
         messages.append(user(f"And question {len(messages)}?"))
-        body = streamed(say(WORD, "<|endoftext|>"), messages=messages[-1:] if stored else messages, **fields)
-        seconds = await seconds_until(server, body, MARK)
+        sent = messages[-1:] if stored else messages
+        body = streamed(say(WORD, "<|endoftext|>"), api, messages=sent, **fields)
+        seconds = await seconds_until(server, body, MARK, PATHS[api])
         messages[len(messages) if history else 0 :] = [assistant(WORD)] if history else []
         return 1000 * seconds
 
@@ -108,6 +113,11 @@ async def compare(title, rounds, **ways):
     print("|", " | ".join([title, *cells, ratio]), "|", flush=True)
 
 
+async def compare_without_short_cut(servers, title, api, **fields):
+    ways = {name: partial(cpu_per_token, servers[name], 64, api, **fields) for name in (STOCK, TURNSTILE)}
+    await compare(f"CPU a token, 64 at once, {title}, µs", 15, **ways)
+
+
 async def run(servers):
     def each(measure, *args):
         return {name: partial(measure, server, *args) for name, server in servers.items()}
@@ -122,6 +132,8 @@ async def run(servers):
         await compare(f"first token, {tokens:,} tokens resent, ms", 15, **resent)
         stored = next_turn(servers[TURNSTILE], history, stored=True)
         await compare(f"first token, {tokens:,} tokens stored, ms", 15, stock=resent[STOCK], turnstile=stored)
+    resent = {name: next_turn(servers[name], history, "responses") for name in (STOCK, TURNSTILE)}
+    await compare(f"first token, {tokens:,} tokens resent on responses, ms", 15, **resent)
     for streams in (1, 64, 256):
         await compare(f"CPU a token, {streams} at once, µs", 7, **each(cpu_per_token, streams))
     for stops in (4, 64):
@@ -133,12 +145,10 @@ async def run(servers):
             turnstile=partial(cpu_per_token, servers[TURNSTILE], 64, stop=STOPS[:stops]),
         )
     for title, (api, fields) in NO_SHORT_CUT.items():
-        ways = {name: partial(cpu_per_token, servers[name], 64, api, **fields) for name in (STOCK, TURNSTILE)}
-        await compare(f"CPU a token, 64 at once, {title}, µs", 7, **ways)
+        await compare_without_short_cut(servers, title, api, **fields)
     await compare("steps run after a hang-up", 9, **each(steps_after_hang_up))
     await compare("first text with a long stop, ms", 5, **each(delay_by_a_stop))
     await compare("frontend memory at the end, MiB", 1, **each(memory))
-    print(f"\nThe store adds {await store_cost(servers[TURNSTILE]):.1f} ms to a short turn, on SQLite.")
 
 
 async def store_cost(server):
@@ -157,3 +167,7 @@ async def store_cost(server):
 if __name__ == "__main__":
     with fleet(STOCK, RUST, TURNSTILE) as started:
         asyncio.run(run(started))
+        cost = asyncio.run(store_cost(started[TURNSTILE]))
+    with fleet(STOCK, TURNSTILE, flags=PARSERS) as started:
+        asyncio.run(compare_without_short_cut(started, "chat with tool and reasoning parsers", "chat"))
+    print(f"\nThe store adds {cost:.1f} ms to a short turn, on SQLite.")
