@@ -5,13 +5,12 @@ import json
 import time
 from contextlib import asynccontextmanager
 
+from tests.support.apis import PATHS
 from tests.support.server import KEY
-
-CHAT = "/v1/chat/completions"
 
 
 @asynccontextmanager
-async def stream(server, body, path=CHAT):
+async def stream(server, body, path=PATHS["chat"]):
     """Yields the reader, and the time at which the request was sent. Leaving hangs up."""
     content = json.dumps(body).encode()
     head = (
@@ -29,7 +28,7 @@ async def stream(server, body, path=CHAT):
         writer.close()
 
 
-async def seconds_until(server, body, mark, path=CHAT):
+async def seconds_until(server, body, mark, path=PATHS["chat"]):
     """From sending the request to the first sight of `mark`. The rest of the reply is read too."""
     async with stream(server, body, path) as (reader, sent):
         await reader.readuntil(mark)

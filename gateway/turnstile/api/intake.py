@@ -68,12 +68,12 @@ class Intake:
         if not raw or (kind and not kind.strip().endswith("json")):
             return await self._app(scope, _replaying(raw, receive), send)
         body = await parse_json(raw, parameters.partition("charset=")[2].strip('" '), gateway.settings)
-        if isinstance(body, dict):
-            check_fields(body)
+        if not isinstance(body, dict):
+            return await self._app(scope, _replaying(raw, receive), send)
+        check_fields(body)
         api = _api_of(path, body) if gateway.model.generates else None
         if api is None:
-            if isinstance(body, dict):
-                check_messages(body, "items" if "/conversations" in path else "messages", gateway.settings)
+            check_messages(body, "items" if "/conversations" in path else "messages", gateway.settings)
             return await self._app(scope, _replaying(raw, receive), send)
 
         guarded = path.startswith("/v1/")
@@ -89,9 +89,7 @@ class Intake:
         return None
 
 
-def _api_of(path: str, body: object) -> Api | None:
-    if not isinstance(body, dict):
-        return None
+def _api_of(path: str, body: dict[str, Any]) -> Api | None:
     if path == "/invocations":
         return Api.CHAT if "messages" in body else Api.COMPLETIONS if "prompt" in body else None
     return APIS.get(path)
