@@ -18,7 +18,12 @@ TALK = [user("a"), assistant("a")]
 PART = {"type": "text", "text": "a"}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
-NESTED = {"arguments": json.dumps([[]] * 200_000)}
+ARGUMENTS = {
+    "200,000 lists": [[]] * 200_000,
+    "250,000 keys": dict.fromkeys(range(250_000), 0),
+    "half a million fractions": [0.5] * 500_000,
+    "a million numbers": [500] * 1_000_000,
+}
 
 CASES = {
     "80 MB of tiny messages": ("chat", {"messages": TALK * 1_200_000}),
@@ -43,7 +48,13 @@ CASES = {
     "8,192 wrong tools in an item": ("responses", {"messages": [{"tools": [{}] * 8192}]}),
     "512 tools": ("chat", {"tools": [TOOL] * 512, "tool_choice": "none"}),
     "512 wrong tools": ("responses", {"tools": [{"type": 1}] * 512}),
-    "200,000 lists in a call's arguments": ("responses", {"messages": [CALL | NESTED]}),
+    **{
+        f"{what} in a call's arguments": (
+            "responses",
+            {"messages": [CALL | {"arguments": json.dumps({"a": value})}]},
+        )
+        for what, value in ARGUMENTS.items()
+    },
     "32,000 characters of bad words": ("chat", {"bad_words": ["word " * 6400]}),
     "1,024 choices": ("chat", {"n": 1024}),
     "1,024 prompts": ("completions", {"prompt": ["a"] * 1024}),

@@ -51,6 +51,10 @@ def test_a_body_that_never_arrives_is_given_up_on(server):
         ({"messages": [user([{"type": "tool_result", "content": ["a"] * 8193}])]}, "inside its parts"),
         ({"messages": [{"tool_calls": [{"function": NESTED}]}]}, "values in tool calls"),
         ({"messages": [{"type": "function_call", **NESTED}]}, "values in tool calls"),
+        *(
+            ({"messages": [{"type": "function_call", "arguments": json.dumps(many)}]}, "values in tool calls")
+            for many in ([0.5] * 600_000, [1e30] * 600_000, dict.fromkeys(range(300_000), 0))
+        ),
         ({"tools": [{"type": "namespace", "tools": [{}] * 513}]}, "513 tools in namespaces"),
         ({"bad_words": ["word " * 7000]}, "`bad_words` has 35000 characters"),
         ({"n": 1025}, "limit of 1024"),

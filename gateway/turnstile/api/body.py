@@ -11,12 +11,11 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from turnstile.api.counts import values_in
 from turnstile.errors import Refusal
 from turnstile.settings import Settings
 
 _SLICE = 2**19
-_WEIGHTS = {b",": 1, b".": 1, b"e": 1, b"E": 1, b":": 3}
-"""A fraction, an exponent or a key costs more to parse than a whole number, as does a very long number."""
 _LONGEST_NUMBER = 32
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
@@ -90,8 +89,8 @@ def _measure(raw: bytes, limits: Settings) -> Iterator[None]:
         depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=depth))
         depth = depths[-1]
         containers += brackets.count(b"[") + brackets.count(b"{")
-        weighed = sum(weight * structure.count(mark) for mark, weight in _WEIGHTS.items())
-        values += max(weighed, len(structure) // _LONGEST_NUMBER)
+        # A very long number costs more to parse than a short one.
+        values += max(values_in(structure.decode("latin-1")), len(structure) // _LONGEST_NUMBER)
         for count, limit, what in (
             (max(depths), limits.max_json_depth, "levels of nesting"),
             (containers, limits.max_json_containers, "objects and arrays"),

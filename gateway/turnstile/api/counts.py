@@ -13,6 +13,12 @@ _FIELDS = 1024
 _PARTS_A_MESSAGE = 2
 _BAD_WORD_CHARACTERS = 32768
 _VALUES_A_BRACKET = 4
+_WEIGHTS = {",": 1, ".": 1, "e": 1, "E": 1, ":": 3}
+
+
+def values_in(text: str) -> int:
+    """In a piece of JSON. A fraction, an exponent or a key costs more to parse than a whole number does."""
+    return sum(weight * text.count(mark) for mark, weight in _WEIGHTS.items())
 
 
 def check_fields(body: Mapping[str, Any]) -> None:
@@ -82,7 +88,7 @@ def _argument_values(call: object) -> int:
     text = call.get("arguments") if isinstance(call, dict) else None
     if not isinstance(text, str):
         return 0
-    return text.count(",") + _VALUES_A_BRACKET * (text.count("[") + text.count("{"))
+    return values_in(text) + _VALUES_A_BRACKET * (text.count("[") + text.count("{"))
 
 
 def _check(field: str, count: int, limit: int, what: str) -> None:
