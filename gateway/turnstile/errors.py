@@ -37,6 +37,13 @@ class Unavailable(Refusal):
         super().__init__(message, status=HTTPStatus.SERVICE_UNAVAILABLE)
 
 
+class Failure(Refusal):
+    """The server's own fault. The log says what it was."""
+
+    def __init__(self, message: str = "The server failed while it ran this response.") -> None:
+        super().__init__(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
 class ContextFull(Refusal):
     def __init__(self, context: int, tokens: int, *, exact: bool = True) -> None:
         super().__init__(

@@ -5,6 +5,7 @@ it. So this module imports nothing that could fail, and leaves all of that to th
 """
 
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +18,14 @@ class Plugin:
 
     def attach_router(self, app: Any) -> None:
         with stopping_the_start():
-            from turnstile.api.install import install
             from turnstile.launch import check_environment
-            from turnstile_vllm.seams import check_seams
+
+            check_environment()  # First, because the wrong vLLM may lack what the rest imports.
+            from turnstile.api.install import install
+            from turnstile_vllm import hooks
             from turnstile_vllm.validation import quicken_validation
 
-            check_environment()
-            check_seams()
+            hooks.check()
             quicken_validation(app)
             install(app)
 
@@ -39,10 +41,14 @@ def preflight() -> None:
     if Plugin.name in os.environ.get("VLLM_PLUGINS", "").split(","):
         with stopping_the_start():
             from turnstile.launch import check_environment
-            from turnstile_vllm.command import hook_command
 
             check_environment()
-            hook_command()
+            if "vllm.entrypoints.cli.serve" in sys.modules:  # Not an engine, a worker, or vLLM as a library.
+                from turnstile_vllm import hooks
+                from turnstile_vllm.command import Command
+
+                hooks.check()
+                hooks.install(Command())
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The hooks at which a turn enters the engine, and each of its choices gets a `Reply`."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,16 +12,14 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 
 from turnstile.gateway import Gateway
-from turnstile.inflight.turn import Choice, Turn, current_turn
-from turnstile.pacing import wait_in_line
+from turnstile.inflight.engine import Choice
+from turnstile.inflight.turn import Turn
 from turnstile.stops.loops import LoopGuard
 from turnstile.stops.matcher import Plan
 from turnstile.stops.reply import Reply
 from turnstile.stops.spec import EndOfTurn
-from turnstile_vllm import checkpoint
 from turnstile_vllm.outputs import ReplyText
 from turnstile_vllm.reasoning import FindThoughts, Thoughts
-from turnstile_vllm.seams import wrap
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,45 +30,48 @@ class _Entering:
     plan: Plan
     params: SamplingParams
     thoughts: Thoughts | None
-    choices: list[Choice]
+    add: Callable[[Choice], None]
 
 
 _entering: ContextVar[_Entering | None] = ContextVar("turnstile_entering", default=None)
 
 
 class Admission:
-    def __init__(self, engine: AsyncLLM, gateway: Gateway, find_thoughts: FindThoughts) -> None:
+    def __init__(
+        self, engine: AsyncLLM, gateway: Gateway, find_thoughts: FindThoughts, eos: Collection[int]
+    ) -> None:
         self._engine = engine
         self._gateway = gateway
         self._find_thoughts = find_thoughts
-        eos = checkpoint.read_eos(engine.renderer.tokenizer, engine.model_config)
-        self._eos = frozenset([*eos["tokenizer"], *eos["generation_config"]])
-        wrap(engine, "add_request", self._add_request)
-        wrap(engine.output_processor, "add_request", self._add_choice)
+        self._eos = eos
 
-    async def _add_request(
-        self, add: Callable[..., Awaitable[Any]], request_id: str, prompt: Any, params: Any, **others: Any
+    async def add_request(
+        self,
+        turn: Turn,
+        add: Callable[..., Awaitable[Any]],
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        **others: Any,
     ) -> Any:
-        turn = current_turn.get()
-        if turn is None or not turn.cancellable or not isinstance(params, SamplingParams):
+        if not (turn.cancellable and isinstance(params, SamplingParams)):
             return await add(request_id, prompt, params, **others)
         if metadata := turn.state.get("request_metadata"):
-            turn.id = metadata.request_id
-        turn.prompts_begun += 1
-        await wait_in_line(turn.prompts_begun)
-        entering = self._prepare(turn, params, others.get("reasoning_parser_kwargs"))
-        token = _entering.set(entering)
-        try:
-            return await add(request_id, prompt, entering.params, **others)
-        finally:
-            _entering.reset(token)
-            for choice in entering.choices:
-                choice.admitted = True
-            if turn.aborted:
-                self._gateway.inflight.cut(turn, turn.aborted)
+            turn.begin(metadata.request_id)
+        async with turn.admit() as add_choice:
+            entering = self._prepare(turn, params, others.get("reasoning_parser_kwargs"), add_choice)
+            token = _entering.set(entering)
+            try:
+                return await add(request_id, prompt, entering.params, **others)
+            finally:
+                _entering.reset(token)
 
     def _prepare(
-        self, turn: Turn, params: SamplingParams, parser_arguments: dict[str, Any] | None
+        self,
+        turn: Turn,
+        params: SamplingParams,
+        parser_arguments: dict[str, Any] | None,
+        add_choice: Callable[[Choice], None],
     ) -> _Entering:
         options, vocabulary = turn.options, self._gateway.model.vocabulary
         end = turn.profile.end if turn.profile and not params.ignore_eos else EndOfTurn()
@@ -83,7 +84,7 @@ class Admission:
         engine_ids = {vocabulary.id_of(reasoning_end or "")} if thoughts else stops.ids
 
         # Grammars and `min_tokens` mask all the stop ids; the engine stops only on those that cannot wait.
-        # Whatever is past its cap, the `Reply` still sees.
+        # vLLM accepts only so many stop ids. `Reply` matches the rest itself.
         masked = list(dict.fromkeys([*end.ids, *stops.ids]))[: envs.VLLM_MAX_STOP_TOKEN_IDS - len(self._eos)]
         params = params.clone()
         params.stop_token_ids = [token for token in masked if token in end.ids or token in engine_ids]
@@ -93,9 +94,9 @@ class Admission:
                 **(params.extra_args or {}),
                 "no_repeat_ngram_size": options.no_repeat_ngram_size,
             }
-        return _Entering(turn, Plan(stops, end, vocabulary, reasoning_end), params, thoughts, [])
+        return _Entering(turn, Plan(stops, end, vocabulary, reasoning_end), params, thoughts, add_choice)
 
-    def _add_choice(
+    def add_choice(
         self, add: Callable[..., None], request: EngineCoreRequest, *args: Any, **kwargs: Any
     ) -> None:
         add(request, *args, **kwargs)
@@ -107,8 +108,7 @@ class Admission:
         reply = self._reply(entering, _decoder(state.detokenizer), prompt)
         choice = Choice(state.request_index, prompt, reply, request.request_id, state.queue.request_id)
         state.detokenizer = ReplyText(entering.turn, choice)
-        entering.choices.append(choice)
-        entering.turn.choices.append(choice)
+        entering.add(choice)
 
     def _reply(self, entering: _Entering, decode: Callable[[int], str], prompt: Sequence[int]) -> Reply:
         settings, params, asked = self._gateway.settings, entering.params, entering.turn.options.loop_guard

@@ -8,7 +8,7 @@ from starlette.datastructures import State
 from vllm import envs
 from vllm.platforms import current_platform
 from vllm.renderers import ChatParams
-from vllm.utils.mistral import is_mistral_tokenizer
+from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from turnstile import settings as configuration
@@ -20,61 +20,64 @@ from turnstile.sessions.stores import Store, open_store
 from turnstile.settings import Settings
 from turnstile.templates import NO_TEMPLATE
 from turnstile.vocabulary import Vocabulary
+from turnstile_vllm import checkpoint, hooks
 from turnstile_vllm.admission import Admission
+from turnstile_vllm.calls import Calls
 from turnstile_vllm.chats import Chats
-from turnstile_vllm.checkpoint import read_vocabulary
-from turnstile_vllm.harmony import harmony_thoughts, hide_stops
+from turnstile_vllm.engine import VllmEngine
+from turnstile_vllm.harmony import Harmony, harmony_thoughts
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.outputs import Outputs
-from turnstile_vllm.plain import hook_plain_streams
-from turnstile_vllm.prompts import Templates, hook_prompts
+from turnstile_vllm.plain import PlainStreams
+from turnstile_vllm.prompts import Prompts, Templates
 from turnstile_vllm.reasoning import parsed_thoughts
 from turnstile_vllm.responses import Responses
 from turnstile_vllm.savings import save_on_every_token
-from turnstile_vllm.seams import require
 from turnstile_vllm.tokenizing import Tokenizing
 
 logger = logging.getLogger(__name__)
 
 
-async def assemble(engine: AsyncLLM | None, state: State, args: Namespace) -> Gateway:
-    """`engine` is None on a server that only renders."""
+async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gateway:
+    """`llm` is None on a server that only renders."""
     _log_as_vllm_does()
     settings = configuration.load()
     keyed = any(args.api_key or [envs.VLLM_API_KEY])
-    if engine is None or "generate" not in await engine.get_supported_tasks():
-        # With no turns to serve, the gateway keeps only its limits, its probes and its drain.
-        gateway = Gateway(
-            settings, Model([args.model], args.model, Vocabulary(0), Profile()), None, keyed=keyed
-        )
+    # With no turns to serve, the gateway keeps only its limits, its probes and its drain.
+    no_model = Model([args.model], args.model, Vocabulary(0), Profile())
+    if llm is None:
+        return Gateway(settings, no_model, None, keyed=keyed)
+
+    engine = VllmEngine(llm, settings.stuck_time)
+    if "generate" in await llm.get_supported_tasks():
+        hooks.check(llm, llm.output_processor, state)
+        vocabulary = checkpoint.read_vocabulary(llm.renderer.tokenizer, llm.model_config)
+        templates = Templates(llm.renderer, vocabulary, settings.profile)
+        model = await _describe(state.online_renderer, templates, vocabulary, args, settings)
+        # vLLM's own keep-alive costs a task for every token, and covers only two of the four APIs.
+        keep_alive, args.sse_keep_alive_interval = args.sse_keep_alive_interval, 0
+        store = await _open_store(settings)
+        gateway = Gateway(settings, model, store, keyed=keyed, engine=engine, keep_alive=keep_alive)
+        await _hook_turns(llm, state, gateway, engine, templates)
     else:
-        gateway = await _for_generation(engine, state, args, settings, keyed)
-    if engine is not None:
-        Lifecycle(engine, gateway, state)
+        gateway = Gateway(settings, no_model, None, keyed=keyed, engine=engine)
+
+    lifecycle = Lifecycle(llm, gateway, state)
+    hooks.install(lifecycle, on=[llm])
+    lifecycle.listen()
+    engine.watch()
     return gateway
 
 
-async def _for_generation(
-    engine: AsyncLLM, state: State, args: Namespace, settings: Settings, keyed: bool
-) -> Gateway:
-    require(
-        state,
-        "online_renderer",
-        "openai_serving_chat",
-        "anthropic_serving_messages",
-        "openai_serving_responses",
-    )
-    renderer, online, config = engine.renderer, state.online_renderer, engine.model_config
-    vocabulary = read_vocabulary(renderer.tokenizer, config)
+async def _describe(
+    online: OnlineRenderer, templates: Templates, vocabulary: Vocabulary, args: Namespace, settings: Settings
+) -> Model:
     if any(token >= vocabulary.size for token in settings.stop_token_ids):
         raise StartError(
             f"The setting stop_token_ids is wrong: the model's ids end at {vocabulary.size - 1}."
         )
-
-    as_ids = is_mistral_tokenizer(renderer.tokenizer) or config.enable_prompt_embeds
-    arguments = {**online.default_chat_template_kwargs, "tokenize": as_ids}
+    arguments = {**online.default_chat_template_kwargs, "tokenize": templates.renders_ids}
     params = ChatParams(online.chat_template, online.chat_template_content_format, arguments)
-    templates = Templates(renderer, vocabulary, settings.profile)
     profile = await templates.profile(params)
     output = await templates.output(params)
     if vocabulary.has_text:
@@ -82,8 +85,7 @@ async def _for_generation(
             logger.info(line)
         for doubt in profile.doubts if output else [NO_TEMPLATE]:
             logger.warning(doubt)
-
-    model = Model(
+    return Model(
         names=args.served_model_name or [args.model],
         source=args.model,
         vocabulary=vocabulary,
@@ -91,29 +93,36 @@ async def _for_generation(
         generates=True,
         has_text_template=output != "ids" and not online.use_harmony,
         is_harmony=online.use_harmony,
-        bans_repeated_ngrams=_bans_repeated_ngrams(config.logits_processors),
+        bans_repeated_ngrams=_bans_repeated_ngrams(online.model_config.logits_processors),
     )
-    gateway = Gateway(settings, model, await _open_store(settings), keyed=keyed)
 
-    # vLLM's own keep-alive costs a task for every token, and covers only two of the four APIs.
-    gateway.keep_alive, args.sse_keep_alive_interval = args.sse_keep_alive_interval, 0
 
-    tokenizing = Tokenizing(renderer, config.max_model_len)
-    await tokenizing.cache_pieces(profile.leftovers, vocabulary, settings.token_cache_size)
-    hook_prompts(renderer, gateway, templates, tokenizing)
+async def _hook_turns(
+    llm: AsyncLLM, state: State, gateway: Gateway, engine: VllmEngine, templates: Templates
+) -> None:
+    model, online, chat = gateway.model, state.online_renderer, state.openai_serving_chat
+    named = checkpoint.read_eos(llm.renderer.tokenizer, llm.model_config)
+    eos = frozenset([*named["tokenizer"], *named["generation_config"]])  # Those that the engine stops on.
+    tokenizing = Tokenizing(llm.renderer, llm.model_config.max_model_len)
+    await tokenizing.cache_pieces(
+        model.profile.leftovers, model.vocabulary, gateway.settings.token_cache_size
+    )
+    parser = online.parser.reasoning_parser_cls if online.parser else None
+    thoughts = harmony_thoughts if model.is_harmony else parsed_thoughts(llm, parser, model.vocabulary.added)
+    calls = Calls(online, eos)
+
+    hooks.install(Prompts(online, gateway, templates, tokenizing), tokenizing, on=[online, llm.renderer])
+    hooks.install(
+        Admission(llm, gateway, thoughts, eos),
+        Outputs(llm.output_processor, engine, gateway.inflight),
+        on=[llm, llm.output_processor],
+    )
+    hooks.install(Chats(gateway, calls), on=[chat, state.anthropic_serving_messages])
+    hooks.install(Responses(model, calls), calls, on=[state.openai_serving_responses])
+    hooks.install(PlainStreams(chat), on=[chat])
     if model.is_harmony:
-        hide_stops()
-        Admission(engine, gateway, harmony_thoughts)
-    else:
-        parser = online.parser.reasoning_parser_cls if online.parser else None
-        Admission(engine, gateway, parsed_thoughts(engine, parser, vocabulary.added))
-    Outputs(engine, gateway)
+        hooks.install(Harmony())
     save_on_every_token()
-    Chats(state.openai_serving_chat, gateway)
-    hook_plain_streams(state.openai_serving_chat)
-    Chats(state.anthropic_serving_messages, gateway)
-    Responses(state.openai_serving_responses, gateway)
-    return gateway
 
 
 def _bans_repeated_ngrams(processors: list[Any] | None) -> bool:

@@ -3,95 +3,149 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
+from weakref import WeakSet
 
+from starlette.requests import Request
 from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionRequest,
     ChatCompletionResponse,
     ChatCompletionStreamResponse,
 )
-from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
 from turnstile.api.errors import openai_error
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
-from turnstile.inflight.turn import Turn, current_turn
+from turnstile.inflight.turn import Turn
 from turnstile.sessions.items import from_messages, to_messages
+from turnstile.sessions.session import Session
+from turnstile_vllm.calls import Calls, is_json
 from turnstile_vllm.messages import readable
-from turnstile_vllm.refusals import reported
-from turnstile_vllm.seams import wrap
 
 Chunks = AsyncGenerator[ChatCompletionStreamResponse | ErrorResponse, None]
 
 
 class Chats:
-    def __init__(self, serving: OpenAIServingChat, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, calls: Calls) -> None:
         self._gateway = gateway
-        wrap(serving, "create_chat_completion", self._create)
-        wrap(serving, "chat_completion_full_generator", self._complete)
-        wrap(serving, "chat_completion_stream_generator_raw", self._stream)
+        self._calls = calls
+        self._with_cut_calls: WeakSet[Turn] = WeakSet()
 
-    async def _create(
-        self, create: Callable[..., Awaitable[Any]], request: ChatCompletionRequest, *args: Any
-    ) -> Any:
-        turn = current_turn.get()
-        if turn and turn.session:
-            new: list[Any] = readable(request.messages)
-            with reported():
-                if request.echo:
-                    raise Refusal("`echo` would put the question into the stored reply.", "echo")
-                if request.continue_final_message and self._gateway.model.is_harmony:
-                    raise Refusal("This model cannot continue a reply.", "continue_final_message")
-                turn.session.take(from_messages(new), "messages", continues=request.continue_final_message)
-                history: list[Any] = to_messages(turn.session.history)
-            request.messages = [*history, *new]
-            if request.continue_final_message:
-                request.add_generation_prompt = False
-        return await create(request, *args)
-
-    async def _complete(
+    async def create(
         self,
+        turn: Turn,
+        create: Callable[..., Awaitable[Any]],
+        request: ChatCompletionRequest,
+        raw_request: Request,
+    ) -> Any:
+        if turn.session:
+            try:
+                self._add_history(turn.session, request)
+            except Refusal:
+                await self._gateway.engine.reject(request.kv_transfer_params, raw_request.headers)
+                raise
+        return await create(request, raw_request)
+
+    def _add_history(self, session: Session, request: ChatCompletionRequest) -> None:
+        if request.echo:
+            raise Refusal("`echo` would put the question into the stored reply.", "echo")
+        if request.continue_final_message and self._gateway.model.is_harmony:
+            raise Refusal("This model cannot continue a reply.", "continue_final_message")
+        new: list[Any] = readable(request.messages)
+        session.take(from_messages(new), "messages", continues=request.continue_final_message)
+        history: list[Any] = to_messages(session.history)
+        request.messages = [*history, *new]
+        if request.continue_final_message:
+            request.add_generation_prompt = False
+
+    def error_response(self, respond: Callable[..., ErrorResponse], error: Exception) -> ErrorResponse:
+        if isinstance(error, Refusal):
+            raise error
+        return respond(error)
+
+    async def complete(
+        self,
+        turn: Turn,
         complete: Callable[..., Awaitable[Any]],
         request: ChatCompletionRequest,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
         response = await complete(request, *args, **kwargs)
-        turn = current_turn.get()
-        if turn and isinstance(response, ChatCompletionResponse):
+        if isinstance(response, ChatCompletionResponse):
             _report_truncation(turn, response)
-            if turn.session or turn.memory:
-                with reported():
-                    for choice in response.choices:
-                        await self._commit(turn, choice.index, choice.message.model_dump())
+            for choice in response.choices:
+                if turn.api.row.parses_arguments:
+                    self._drop_cut_call(turn, request, choice)
+                if _reads_replies(turn, request):
+                    await self._finish(turn, request, choice, choice.message.model_dump())
         return response
 
-    def _stream(self, stream: Callable[..., Chunks], *args: Any, **kwargs: Any) -> Chunks:
-        chunks, turn = stream(*args, **kwargs), current_turn.get()
-        if turn and (turn.session or turn.memory or turn.options.truncate):
-            return self._committing(turn, chunks)
+    def _drop_cut_call(self, turn: Turn, request: ChatCompletionRequest, told: Any) -> None:
+        """Where arguments are an object and not a text, a fragment of them cannot be told at all."""
+        calls = told.message.tool_calls
+        is_fragment = calls and not is_json(calls[-1].function.arguments)
+        if is_fragment and self._calls.last_is_cut(turn.choices[told.index], request, len(calls)):
+            self._with_cut_calls.add(turn)
+            calls.pop()
+
+    def stream(
+        self,
+        turn: Turn,
+        stream: Callable[..., Chunks],
+        request: ChatCompletionRequest,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Chunks:
+        chunks = stream(request, *args, **kwargs)
+        if _reads_replies(turn, request) or turn.options.truncate:
+            return self._committing(turn, request, chunks)
         return chunks
 
-    async def _committing(self, turn: Turn, chunks: Chunks) -> Chunks:
+    async def _committing(self, turn: Turn, request: ChatCompletionRequest, chunks: Chunks) -> Chunks:
         replies: dict[int, _Assembled] = {}
         async with aclosing(chunks):
             async for chunk in chunks:
-                if isinstance(chunk, ChatCompletionStreamResponse):
-                    if not replies:
-                        _report_truncation(turn, chunk)
-                    for choice in chunk.choices:
-                        reply = replies.setdefault(choice.index, _Assembled())
-                        reply.add(choice.delta)
-                        try:
-                            if choice.finish_reason:
-                                await self._commit(turn, choice.index, reply.message())
-                        except Refusal as refusal:
-                            yield ErrorResponse.model_validate(openai_error(refusal))
-                            return
+                if isinstance(chunk, ErrorResponse):
+                    await turn.fail()
+                    yield chunk
+                    return
+                if not replies:
+                    _report_truncation(turn, chunk)
+                for choice in chunk.choices:
+                    reply = replies.setdefault(choice.index, _Assembled())
+                    reply.add(choice.delta)
+                    try:
+                        if choice.finish_reason and _reads_replies(turn, request):
+                            await self._finish(turn, request, choice, reply.message())
+                    except Refusal as refusal:
+                        yield ErrorResponse.model_validate(openai_error(refusal))
+                        return
                 yield chunk
 
-    async def _commit(self, turn: Turn, index: int, message: dict[str, Any]) -> None:
-        await self._gateway.commit(turn, turn.choices[index], [message])
+    async def _finish(
+        self, turn: Turn, request: ChatCompletionRequest, told: Any, message: dict[str, Any]
+    ) -> None:
+        """Correct how a choice is `told` to have ended, and commit its `message`."""
+        choice, items = turn.choices[told.index], None
+        if (calls := message.get("tool_calls")) and self._calls.last_is_cut(choice, request, len(calls)):
+            self._with_cut_calls.add(turn)
+            if told.finish_reason == "tool_calls":
+                told.finish_reason = "stop"
+            items = from_messages([message])
+            items[-1]["status"] = "incomplete"
+        await turn.commit(choice, [message], items)
+
+    def anthropic_stop_reason(
+        self, turn: Turn, convert: Callable[..., Any], *reasons: Any, tool_used: bool, tool_complete: bool
+    ) -> Any:
+        whole = turn not in self._with_cut_calls
+        return convert(*reasons, tool_used=tool_used and whole, tool_complete=tool_complete and whole)
+
+
+def _reads_replies(turn: Turn, request: ChatCompletionRequest) -> bool:
+    """Whether we need a reply as it was parsed: to commit it, or to see if a stop has cut a call."""
+    return turn.cancellable and bool(turn.session or turn.memory or (request.tools and turn.options.stops))
 
 
 class _Assembled:

@@ -13,7 +13,6 @@ from typing import Any
 
 from turnstile.errors import StartError
 from turnstile_vllm import stopping_the_start
-from turnstile_vllm.seams import check_seams, wrap
 
 ENGINE_DIED = signal.SIGUSR1
 
@@ -24,32 +23,40 @@ _KEEP_ALIVE = 10
 _UNSENT_BYTES = 16384
 
 
-def hook_command() -> None:
-    command = sys.modules.get("vllm.entrypoints.cli.serve")
-    if command is None:  # An engine, a worker, or vLLM used as a library.
-        return
-    check_seams()
-    wrap(command.ServeSubcommand, "validate", _validate)
-    wrap(command, "wait_for_completion_or_failure", _supervise)
-    wrap(sys.modules["vllm.entrypoints.launchers.launcher"], "create_server_socket", _listen)
+class Command:
+    def validate(self, validate: Callable[[Any, Namespace], None], command: Any, args: Namespace) -> None:
+        with stopping_the_start():
+            from turnstile import settings
+            from turnstile.templates import SHIPPED
 
+            if args.grpc:
+                raise StartError("--grpc starts a server that loads no plugins, so it cannot be used.")
+            drain_time = settings.load().drain_time
+        if args.chat_template in SHIPPED and not Path(args.chat_template).is_file():
+            args.chat_template = str(SHIPPED[args.chat_template])
+        if not _given("--shutdown-timeout", args):
+            # With vLLM's default of 0, a parent would kill its API processes in the middle of their drain.
+            args.shutdown_timeout = math.ceil(drain_time) + SHUTDOWN_MARGIN
+        if not _given("--sse-keep-alive-interval", args):
+            args.sse_keep_alive_interval = _KEEP_ALIVE
+        validate(command, args)
 
-def _validate(validate: Callable[[Any, Namespace], None], command: Any, args: Namespace) -> None:
-    with stopping_the_start():
-        from turnstile import settings
-        from turnstile.templates import SHIPPED
+    def listen(self, create: Callable[..., socket.socket], *args: Any, **kwargs: Any) -> socket.socket:
+        """Connections inherit this option. Without it the kernel buffers megabytes for a stalled reader."""
+        listener = create(*args, **kwargs)
+        with suppress(OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        return listener
 
-        if args.grpc:
-            raise StartError("--grpc starts a server that loads no plugins, so it cannot be used.")
-        drain_time = settings.load().drain_time
-    if args.chat_template in SHIPPED and not Path(args.chat_template).is_file():
-        args.chat_template = str(SHIPPED[args.chat_template])
-    if not _given("--shutdown-timeout", args):
-        # vLLM's default of 0 would have a parent kill its API processes in the middle of their drain.
-        args.shutdown_timeout = math.ceil(drain_time) + SHUTDOWN_MARGIN
-    if not _given("--sse-keep-alive-interval", args):
-        args.sse_keep_alive_interval = _KEEP_ALIVE
-    validate(command, args)
+    def supervise(self, wait: Callable[..., None], api_server_manager: Any, **others: Any) -> None:
+        try:
+            wait(api_server_manager, **others)
+        except Exception:
+            # Next they get a SIGTERM, and would otherwise drain, waiting for tokens that never come.
+            for process in api_server_manager.processes:
+                if process.is_alive():
+                    os.kill(process.pid, ENGINE_DIED)
+            raise
 
 
 def _given(flag: str, args: Namespace) -> bool:
@@ -62,22 +69,3 @@ def _given(flag: str, args: Namespace) -> bool:
     return bool(getattr(args, flag[2:].replace("-", "_"))) or flag in (
         word.replace("_", "-") for word in words
     )
-
-
-def _supervise(wait: Callable[..., None], api_server_manager: Any, **others: Any) -> None:
-    try:
-        wait(api_server_manager, **others)
-    except Exception:
-        # Next they get a SIGTERM, and would otherwise drain, waiting for tokens that never come.
-        for process in api_server_manager.processes:
-            if process.is_alive():
-                os.kill(process.pid, ENGINE_DIED)
-        raise
-
-
-def _listen(create: Callable[..., socket.socket], *args: Any, **kwargs: Any) -> socket.socket:
-    """Connections inherit this option. Without it the kernel buffers megabytes for a stalled reader."""
-    listener = create(*args, **kwargs)
-    with suppress(OSError):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-    return listener

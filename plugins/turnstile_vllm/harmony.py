@@ -6,6 +6,7 @@ of the ids is cut at the same place.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from json import JSONDecodeError
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,16 +14,16 @@ from openai_harmony import HarmonyError, Message, TextContent
 from vllm.entrypoints.openai.parser.harmony_utils import get_streamable_parser_for_assistant
 from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
 
-from turnstile.inflight.turn import Api, Turn, current_turn
+from turnstile.inflight.turn import Turn
+from turnstile.stops.endings import Cause
 from turnstile.stops.matcher import Matcher
 from turnstile.stops.reply import Reply
 from turnstile.stops.spec import Stops
 from turnstile_vllm.reasoning import Thoughts
-from turnstile_vllm.seams import wrap
 
 
 def harmony_thoughts(turn: Turn, parser_arguments: dict[str, Any] | None) -> Thoughts | None:
-    if turn.api is Api.COMPLETIONS:
+    if not turn.api.row.is_chat:
         return None
     return Thoughts(lambda prompt: _Channels(turn.options.stops))
 
@@ -44,23 +45,32 @@ class _Channels:
         return 0 if _is_read(channel, self._stops) else None
 
 
-def hide_stops() -> None:
-    editors: WeakKeyDictionary[HarmonyParser, _Editor] = WeakKeyDictionary()
+class Harmony:
+    def __init__(self) -> None:
+        self._editors: WeakKeyDictionary[HarmonyParser, _Editor] = WeakKeyDictionary()
 
-    def process_chunk(process: Callable[..., ChunkResult], parser: HarmonyParser, ids: Any) -> ChunkResult:
-        result, turn = process(parser, ids), current_turn.get()
-        if turn and turn.options.stops and turn.choices:
-            if parser not in editors:
-                editors[parser] = _Editor(turn.choices[-1].reply)
-            result.segments = list(editors[parser].edit(result.segments, ids))
+    def process_chunk(
+        self, turn: Turn, process: Callable[..., ChunkResult], parser: HarmonyParser, ids: Any
+    ) -> ChunkResult:
+        result = process(parser, ids)
+        if turn.options.stops and turn.choices:
+            if parser not in self._editors:
+                self._editors[parser] = _Editor(turn.choices[-1].reply)
+            result.segments = list(self._editors[parser].edit(result.segments, ids))
         return result
 
-    def flush(flush: Callable[..., list[Segment]], parser: HarmonyParser) -> list[Segment]:
-        editor = editors.pop(parser, None)
+    def flush(self, flush: Callable[..., list[Segment]], parser: HarmonyParser) -> list[Segment]:
+        editor = self._editors.pop(parser, None)
         return list(editor.edit(flush(parser))) if editor else flush(parser)
 
-    wrap(HarmonyParser, "process_chunk", process_chunk)
-    wrap(HarmonyParser, "flush", flush)
+    def browser_events(self, turn: Turn, emit: Callable[..., list[Any]], *args: Any) -> list[Any]:
+        """A search that was cut is left out, as it is from an unstreamed response."""
+        try:
+            return emit(*args)
+        except JSONDecodeError:
+            if (ending := turn.choices[-1].ending) and ending.cause is not Cause.END_OF_TURN:
+                return []
+            raise
 
 
 class _Editor:

@@ -1,4 +1,4 @@
-"""The engine's health, and the server's end: draining on SIGTERM, and failing when the engine dies."""
+"""The server's end: draining on SIGTERM, and failing when the engine dies."""
 
 import asyncio
 import threading
@@ -9,10 +9,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from turnstile.gateway import Gateway
-from turnstile.inflight.watchdog import Watchdog
 from turnstile.settings import Settings
 from turnstile_vllm.command import ENGINE_DIED, SHUTDOWN_MARGIN
-from turnstile_vllm.seams import wrap
 
 
 class Lifecycle:
@@ -23,21 +21,15 @@ class Lifecycle:
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.current_thread()
         self._stopping = False
-        self._watchdog = Watchdog(
-            engine.is_paused, engine.output_processor.has_unfinished_requests, gateway.settings.stuck_time
-        )
-        gateway.spawn(self._watchdog.run())
-        gateway.engine_trouble = self._trouble
-        self._loop.add_signal_handler(ENGINE_DIED, self._fail_all)
-        wrap(engine, "shutdown", self._shutdown)
 
-    def _trouble(self) -> str | None:
-        return "dead" if self._engine.errored else "stuck" if self._watchdog.stuck else None
+    def listen(self) -> None:
+        """For the parent's word that the engine has died."""
+        self._loop.add_signal_handler(ENGINE_DIED, self._fail_all)
 
     def _fail_all(self) -> None:
         self._engine.output_processor.propagate_error(EngineDeadError())
 
-    def _shutdown(self, shutdown: Callable[[float | None], None], timeout: float | None = None) -> None:
+    def shutdown(self, shutdown: Callable[[float | None], None], timeout: float | None = None) -> None:
         """On a signal vLLM calls this from a thread, with HTTP still up; and again on its way out."""
         first, self._stopping = not self._stopping, True
         died = first and self._engine.errored

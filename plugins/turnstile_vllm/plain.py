@@ -14,8 +14,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.outputs import RequestOutput
 
-from turnstile.inflight.turn import current_turn
-from turnstile_vllm.seams import wrap
+from turnstile.inflight.turn import Turn
 
 Outputs = AsyncGenerator[RequestOutput, None]
 Chunks = AsyncGenerator[str, None]
@@ -24,29 +23,31 @@ _CONTENT = '"delta":{"content":'
 _UNFINISHED = '"finish_reason":null'
 
 
-def hook_plain_streams(serving: OpenAIServingChat) -> None:
-    if serving.parser_cls or serving.enable_log_outputs or serving.enable_per_request_metrics:
-        return
-    if serving.enable_force_include_usage:
-        return
+class PlainStreams:
+    def __init__(self, serving: OpenAIServingChat) -> None:
+        self._possible = not (
+            serving.parser_cls
+            or serving.enable_log_outputs
+            or serving.enable_per_request_metrics
+            or serving.enable_force_include_usage
+        )
 
     def stream(
+        self,
+        turn: Turn,
         write: Callable[..., Chunks],
         request: ChatCompletionRequest,
         outputs: Outputs,
         *args: Any,
         **kwargs: Any,
     ) -> Chunks:
-        if _is_plain(request):
+        if self._possible and _is_plain(turn, request):
             return _short_cut(lambda fed: write(request, fed, *args, **kwargs), outputs)
         return write(request, outputs, *args, **kwargs)
 
-    wrap(serving, "chat_completion_stream_generator", stream)
 
-
-def _is_plain(request: ChatCompletionRequest) -> bool:
-    turn = current_turn.get()
-    if turn is None or turn.session or turn.memory or turn.options.beam_search:  # These read every chunk.
+def _is_plain(turn: Turn, request: ChatCompletionRequest) -> bool:
+    if turn.session or turn.memory or turn.options.beam_search:  # These read every chunk.
         return False
     counts_each_chunk = request.stream_options and request.stream_options.continuous_usage_stats
     return (request.n or 1) == 1 and not (

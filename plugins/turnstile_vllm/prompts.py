@@ -11,20 +11,20 @@ from typing import Any, Literal
 from cachetools import LRUCache
 from vllm.exceptions import ChatTemplateResolutionError
 from vllm.renderers import BaseRenderer, ChatParams
+from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.utils.mistral import is_mistral_tokenizer
 
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
 from turnstile.history.messages import Message
 from turnstile.history.profile import Overrides, Profile, derive
-from turnstile.history.truncation import Window
-from turnstile.inflight.turn import Turn, current_turn
+from turnstile.history.prompt import Prompt
+from turnstile.inflight.turn import Turn
 from turnstile.pacing import pause_if_many
 from turnstile.templates import NO_TEMPLATE
 from turnstile.vocabulary import Vocabulary
 from turnstile_vllm import checkpoint
 from turnstile_vllm.messages import readable
-from turnstile_vllm.refusals import reported
-from turnstile_vllm.seams import wrap
 from turnstile_vllm.tokenizing import Tokenizing
 
 Rendered = tuple[Any, dict[str, Any]]
@@ -41,6 +41,7 @@ class Templates:
     def __init__(self, renderer: BaseRenderer[Any], vocabulary: Vocabulary, overrides: Overrides) -> None:
         self.tokenizer: Any = renderer.tokenizer
         self.fingerprint = checkpoint.fingerprint(self.tokenizer, vocabulary)
+        self.renders_ids = is_mistral_tokenizer(self.tokenizer) or renderer.model_config.enable_prompt_embeds
         self._render: RenderMessages = renderer.render_messages_async  # type: ignore[assignment]
         self._vocabulary = vocabulary
         self._eos = checkpoint.read_eos(self.tokenizer, renderer.model_config)
@@ -109,40 +110,65 @@ class _RequestTemplate:
         return await self.tokenizing.encode(text, self.turn)
 
 
-def hook_prompts(
-    renderer: BaseRenderer[Any], gateway: Gateway, templates: Templates, tokenizing: Tokenizing
-) -> None:
-    render_in_place: Callable[..., Any] = renderer.render_messages
+class Prompts:
+    def __init__(
+        self, online: OnlineRenderer, gateway: Gateway, templates: Templates, tokenizing: Tokenizing
+    ) -> None:
+        self._online = online
+        self._gateway = gateway
+        self._templates = templates
+        self._tokenizing = tokenizing
 
-    async def render_messages(
-        render: RenderMessages, messages: Sequence[Message], params: ChatParams
+    async def render(
+        self, turn: Turn, render: RenderMessages, messages: Sequence[Message], params: ChatParams
     ) -> Rendered:
-        turn = current_turn.get()
-        if turn is None:
-            return await render(messages, params)
-        await pause_if_many(messages)
-        options = turn.options
-        window = Window(renderer.model_config.max_model_len, options.max_tokens) if options.truncate else None
-        template = _RequestTemplate(templates, tokenizing, params, turn)
-        profile = await templates.profile(params)
-        with reported():
-            built = await gateway.prompt(turn, readable(messages), profile, template, window)
-            try:
-                if profile is gateway.model.profile and _is_trivial(built.messages, params):
-                    conversation, prompt = render_in_place(built.messages, params)
-                else:
-                    conversation, prompt = await render(built.messages, params)
-            except ChatTemplateResolutionError:
-                raise Refusal(NO_TEMPLATE, "messages") from None
+        built = await self._build(turn, messages, params)
+        try:
+            if turn.profile is self._gateway.model.profile and _is_trivial(built.messages, params):
+                in_place: Callable[..., Any] = self._online.renderer.render_messages
+                conversation, prompt = in_place(built.messages, params)
+            else:
+                conversation, prompt = await render(built.messages, params)
+        except ChatTemplateResolutionError:
+            raise Refusal(NO_TEMPLATE, "messages") from None
         if built.text is not None:
             prompt["prompt"] = built.text
         if built.ids is not None:
             prompt["prompt_token_ids"] = built.ids
-            if options.wants_prompt_text:
-                prompt["prompt"] = templates.tokenizer.decode(built.ids, skip_special_tokens=False)
+            if turn.options.wants_prompt_text:
+                prompt["prompt"] = self._templates.tokenizer.decode(built.ids, skip_special_tokens=False)
         return conversation, prompt
 
-    wrap(renderer, "render_messages_async", render_messages)
+    async def preprocess(
+        self,
+        turn: Turn,
+        preprocess: Callable[..., Awaitable[tuple[list[Any], Any]]],
+        request: Any,
+        messages: Sequence[Message],
+        **how: Any,
+    ) -> Any:
+        """The engine gets the ids that a request brings. The turn still needs its profile and its notes."""
+        brings_ids = "prompt_token_ids" in (getattr(request, "kv_transfer_params", None) or ())
+        conversation, inputs = await preprocess(request, messages, **how)
+        if brings_ids and not conversation:
+            params = request.build_chat_params(
+                how["default_template"],
+                how["default_template_content_format"],
+                self._online.reasoning_effort_map,
+            )
+            defaults = {"tools": how.get("tool_dicts"), "tokenize": self._templates.renders_ids}
+            await self._build(turn, messages, params.with_defaults(how["default_template_kwargs"] | defaults))
+        return conversation, inputs
+
+    async def _build(self, turn: Turn, messages: Sequence[Message], params: ChatParams) -> Prompt:
+        await pause_if_many(messages)
+        return await turn.build_prompt(
+            readable(messages),
+            await self._templates.profile(params),
+            _RequestTemplate(self._templates, self._tokenizing, params, turn),
+            turn.options.window(self._online.model_config.max_model_len),
+            self._gateway.sessions,
+        )
 
 
 def _is_trivial(messages: Sequence[Message], params: ChatParams) -> bool:

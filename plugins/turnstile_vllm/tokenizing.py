@@ -9,11 +9,9 @@ from typing import Any
 from vllm.renderers import BaseRenderer, TokenizeParams
 
 from turnstile.errors import ContextFull
-from turnstile.inflight.turn import Api, Turn, current_turn
+from turnstile.inflight.turn import Turn
 from turnstile.tokens import PieceCache, cannot_overlap
 from turnstile.vocabulary import Vocabulary
-from turnstile_vllm.refusals import reported
-from turnstile_vllm.seams import wrap
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +33,6 @@ class Tokenizing:
         self._tokenize: Tokenize = renderer.tokenize_prompt_async  # type: ignore[assignment]
         self._context = context
         self._cache: PieceCache | None = None
-        wrap(renderer, "tokenize_prompt_async", self._tokenize_prompt)
 
     async def cache_pieces(self, markers: Iterable[str], vocabulary: Vocabulary, size: int) -> None:
         """Turn the cache on, cutting before those of `markers` where that is safe."""
@@ -76,32 +73,30 @@ class Tokenizing:
                 raise ContextFull(self._context, max(least, counted), exact=False)
             counted += len(await self._encode(text[start : start + _SLICE])) - _SLICE_ERROR
 
-    async def _tokenize_prompt(
-        self, tokenize: Tokenize, prompt: dict[str, Any], params: TokenizeParams
+    async def tokenize(
+        self, turn: Turn, tokenize: Tokenize, prompt: dict[str, Any], params: TokenizeParams
     ) -> Any:
-        turn = current_turn.get()
-        if turn is None or turn.api is Api.TOKENS or self._tokenizer is None or "encoder_prompt" in prompt:
+        if not turn.api.row.generates or self._tokenizer is None or "encoder_prompt" in prompt:
             return await tokenize(prompt, params)
         if turn.options.truncate:
             params = replace(params, truncate_prompt_tokens=None)  # vLLM's would cut inside a message.
         text = prompt.get("prompt")
         bos = getattr(self._tokenizer, "bos_token", None)
-        if turn.api is Api.RESPONSES and text and bos and text.startswith(bos):
-            params = replace(params, add_special_tokens=False)  # On this API alone, vLLM adds a second one.
+        if turn.api.row.adds_second_bos and text and bos and text.startswith(bos):
+            params = replace(params, add_special_tokens=False)
         if params.truncate_prompt_tokens is not None or "prompt_embeds" in prompt:
             return await tokenize(prompt, params)
 
-        with reported():
-            if text and "prompt_token_ids" not in prompt:
-                if prompt.keys() == {"prompt"} and self._is_plain(params):
-                    prompt = {**prompt, "prompt_token_ids": await self.encode(text, turn)}
-                else:
-                    await self._refuse_hopeless(text)
-            # Without its limit vLLM tokenizes to the end, which gives the true count.
-            tokenized = await tokenize(prompt, replace(params, max_total_tokens=None))
-            if (count := len(tokenized["prompt_token_ids"])) >= self._context:
-                raise ContextFull(self._context, count)
-            return tokenized
+        if text and "prompt_token_ids" not in prompt:
+            if prompt.keys() == {"prompt"} and self._is_plain(params):
+                prompt = {**prompt, "prompt_token_ids": await self.encode(text, turn)}
+            else:
+                await self._refuse_hopeless(text)
+        # Without its limit vLLM tokenizes to the end, which gives the true count.
+        tokenized = await tokenize(prompt, replace(params, max_total_tokens=None))
+        if (count := len(tokenized["prompt_token_ids"])) >= self._context:
+            raise ContextFull(self._context, count)
+        return tokenized
 
     def _is_plain(self, params: TokenizeParams) -> bool:
         adds = params.add_special_tokens and self._adds_tokens

@@ -13,7 +13,7 @@ from fastapi.routing import APIRoute
 from pydantic import TypeAdapter
 from pydantic_core import SchemaValidator
 
-from turnstile_vllm.seams import require
+from turnstile_vllm import hooks
 from turnstile_vllm.unions import Schema, chosen_by_type, members_of
 
 _WIDE_UNION = 24
@@ -27,9 +27,9 @@ def quicken_validation(app: FastAPI) -> None:
 
 
 def _adapters_of(route: APIRoute) -> Iterator[TypeAdapter[Any]]:
-    for field in route.dependant.body_params:
-        require(field, "_type_adapter")  # FastAPI has no public way to another route's validator.
-        yield field._type_adapter
+    if fields := route.dependant.body_params:
+        hooks.check(*fields)
+        yield from (field._type_adapter for field in fields)
     if route.path == "/invocations":
         yield from _enclosed(route.endpoint)
 

@@ -5,12 +5,11 @@ import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from http import HTTPStatus
 
-from starlette._utils import get_route_path
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Scope, Send
 
-from turnstile.api.errors import error_response
 from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Turn
 from turnstile.stops.endings import Cause
@@ -22,7 +21,6 @@ class Connection:
     def __init__(self, gateway: Gateway, turn: Turn, scope: Scope, receive: Receive, send: Send) -> None:
         self._gateway = gateway
         self._turn = turn
-        self._scope = scope
         self._receive = receive
         self._send = send
         self._last_sent = 0.0
@@ -32,25 +30,19 @@ class Connection:
         message = await self._receive()
         # The server says "disconnect" after a whole answer too.
         if message["type"] == "http.disconnect" and not self._answered:
-            self._lose_client(Cause.DISCONNECT)
+            self._turn.hang_up()
         return message
 
     async def send(self, message: Message) -> None:
-        if self._answered:
-            return None
         if message["type"] == "http.response.start":
-            if self._turn.refusal:
-                # Raised inside vLLM, whose handlers know neither its status nor its code.
-                self._answered = True
-                response = error_response(self._turn.refusal, get_route_path(self._scope))
-                return await response(self._scope, self._receive, self._send)
+            if message["status"] >= HTTPStatus.BAD_REQUEST:
+                await self._turn.fail()
             self._begin(MutableHeaders(scope=message))
         elif not message.get("more_body"):
             self._answered = True
         self._sending, self._last_sent = True, time.monotonic()
         await self._send(message)
         self._sending = False
-        return None
 
     def _begin(self, headers: MutableHeaders) -> None:
         if headers.get("content-type", "").startswith("text/event-stream"):
@@ -74,18 +66,18 @@ class Connection:
                 if self._streaming and not self._answered and 0 < gateway.keep_alive <= quiet + period:
                     gateway.spawn(self._keep_alive())
             elif quiet >= 2 * gateway.settings.stall_time:  # It has had as long again to collect its text.
-                self._lose_client(Cause.STALLED)
+                self._turn.hang_up(Cause.STALLED)
                 timer.cancel()
-                patience.reschedule(0)
-            elif quiet >= gateway.settings.stall_time and not self._turn.worker:
-                gateway.inflight.abort(self._turn, Cause.STALLED)
+                timeout.reschedule(0)
+            elif quiet >= gateway.settings.stall_time:
+                self._turn.abort(Cause.STALLED)
 
         timer = loop.call_later(period, check)
         try:
-            async with asyncio.timeout(None) as patience:
+            async with asyncio.timeout(None) as timeout:
                 yield
         except TimeoutError:
-            if not patience.expired():
+            if not timeout.expired():
                 raise
         finally:
             timer.cancel()
@@ -95,8 +87,3 @@ class Connection:
         if not (self._answered or self._sending):
             self._last_sent = time.monotonic()
             await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
-
-    def _lose_client(self, cause: Cause) -> None:
-        if not self._turn.worker:
-            self._turn.client_gone = True
-            self._gateway.inflight.abort(self._turn, cause)

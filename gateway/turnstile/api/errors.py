@@ -5,25 +5,27 @@ from http import HTTPStatus
 
 from starlette.responses import Response
 
+from turnstile.apis import error_shape
 from turnstile.errors import Refusal
 
 _ANTHROPIC_TYPES = {
     HTTPStatus.NOT_FOUND: "not_found_error",
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
     HTTPStatus.REQUEST_TIMEOUT: "timeout_error",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "api_error",
     HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
 }
 
 
 def openai_error(refusal: Refusal) -> dict[str, object]:
-    kind = f"{refusal.status.phrase.replace(' ', '')}Error"
+    kind = f"{refusal.status.phrase.replace(' ', '').removesuffix('Error')}Error"
     return {"error": {"message": str(refusal), "type": kind, "param": refusal.field, "code": refusal.code}}
 
 
 def error_response(refusal: Refusal, path: str, *, close: bool = False) -> Response:
     """With `close`, the connection ends here, so that the server does not read the rest of the body."""
     body = openai_error(refusal)
-    if path.startswith("/v1/messages"):
+    if error_shape(path) == "anthropic":
         kind = _ANTHROPIC_TYPES.get(refusal.status, "invalid_request_error")
         body = {"type": "error", "error": {"type": kind, "message": str(refusal)}}
     headers = {"Connection": "close"} if close else {}

@@ -105,6 +105,16 @@ class VllmFields(BaseModel):
     use_beam_search: bool | None = None
     return_prompt_text: bool | None = None
     enable_response_messages: bool | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+
+    @property
+    def is_prefill(self) -> bool:
+        """Whether this is the first leg of a request whose reply another server will decode."""
+        return bool((self.kv_transfer_params or {}).get("do_remote_decode"))
+
+    @property
+    def is_decode(self) -> bool:
+        return bool((self.kv_transfer_params or {}).get("do_remote_prefill"))
 
 
 def read(model: type[ModelT], body: Mapping[str, Any]) -> ModelT:

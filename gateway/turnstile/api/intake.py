@@ -14,20 +14,12 @@ from turnstile.api.counts import check_fields, check_messages
 from turnstile.api.errors import error_response
 from turnstile.api.options import take_options
 from turnstile.api.owners import owner_of
+from turnstile.apis import APIS, Api
 from turnstile.errors import Refusal, Unavailable
 from turnstile.gateway import Gateway
-from turnstile.inflight.turn import Api, Turn
+from turnstile.inflight.turn import Turn, current_turn
 from turnstile.pacing import let_others_run
-
-APIS = {
-    "/v1/chat/completions": Api.CHAT,
-    "/v1/chat/completions/batch": Api.BATCH,
-    "/v1/completions": Api.COMPLETIONS,
-    "/v1/responses": Api.RESPONSES,
-    "/v1/messages": Api.MESSAGES,
-    "/v1/messages/count_tokens": Api.TOKENS,
-    "/tokenize": Api.TOKENS,
-}
+from turnstile.settings import Settings
 
 _LARGE = 2**20
 
@@ -37,6 +29,8 @@ class Intake:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # uvicorn can start a connection's next request in the context of the one before.
+        current_turn.set(None)
         # Audio arrives as an upload, for which vLLM has a limit of its own.
         if (
             scope["type"] != "http"
@@ -46,29 +40,34 @@ class Intake:
             return await self._app(scope, receive, send)
         gateway: Gateway = scope["app"].state.turnstile
         path, headers = get_route_path(scope), Headers(scope=scope)
-        raw = None
+        raw = body = None
         try:
             raw = await read_body(headers, receive, gateway.settings)
+            body = await _parsed(raw, headers, gateway.settings)
             # While draining, what is live can still be cancelled.
             if gateway.inflight.draining and not path.endswith("/cancel"):
                 raise Unavailable("This server is shutting down.")
-            await self._admit(gateway, path, raw, scope, receive, send)
+            await self._serve(gateway, path, raw, body, scope, receive, send)
         except ClientDisconnect:
             pass
         except Refusal as refusal:
+            if body and isinstance(transfer := body.get("kv_transfer_params"), dict):
+                await gateway.engine.reject(transfer, headers)
             close = raw is None or gateway.inflight.draining
             await error_response(refusal, path, close=close)(scope, receive, send)
         return None
 
-    async def _admit(
-        self, gateway: Gateway, path: str, raw: bytes, scope: Scope, receive: Receive, send: Send
+    async def _serve(
+        self,
+        gateway: Gateway,
+        path: str,
+        raw: bytes,
+        body: dict[str, Any] | None,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
-        headers = Headers(scope=scope)
-        kind, _, parameters = headers.get("content-type", "").lower().partition(";")
-        if not raw or (kind and not kind.strip().endswith("json")):
-            return await self._app(scope, _replaying(raw, receive), send)
-        body = await parse_json(raw, parameters.partition("charset=")[2].strip('" '), gateway.settings)
-        if not isinstance(body, dict):
+        if body is None:
             return await self._app(scope, _replaying(raw, receive), send)
         check_fields(body)
         api = _api_of(path, body) if gateway.model.generates else None
@@ -76,17 +75,26 @@ class Intake:
             check_messages(body, "items" if "/conversations" in path else "messages", gateway.settings)
             return await self._app(scope, _replaying(raw, receive), send)
 
-        guarded = path.startswith("/v1/")
+        headers, guarded = MutableHeaders(scope=scope), path.startswith("/v1/")
         _drop_nulls(body)
         options = take_options(body, api, gateway, guarded=guarded)
         rewritten = await _serialised(body, large=len(raw) > _LARGE)
+        headers["content-length"] = str(len(rewritten))
         owner = owner_of(headers, gateway) if guarded else None
         turn = Turn(api, owner, options, headers.get("x-request-id"), scope.setdefault("state", {}))
         connection = Connection(gateway, turn, scope, receive, send)
         async with gateway.serving(turn), connection.watched():
-            MutableHeaders(scope=scope)["content-length"] = str(len(rewritten))
             await self._app(scope, _replaying(rewritten, connection.receive), connection.send)
         return None
+
+
+async def _parsed(raw: bytes, headers: Headers, limits: Settings) -> dict[str, Any] | None:
+    """None unless the body is a JSON object. vLLM deals with any other."""
+    kind, _, parameters = headers.get("content-type", "").lower().partition(";")
+    if not raw or (kind and not kind.strip().endswith("json")):
+        return None
+    body = await parse_json(raw, parameters.partition("charset=")[2].strip('" '), limits)
+    return body if isinstance(body, dict) else None
 
 
 def _api_of(path: str, body: dict[str, Any]) -> Api | None:

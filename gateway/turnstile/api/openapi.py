@@ -5,14 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from turnstile.api.fields import Fields
-from turnstile.api.intake import APIS
-from turnstile.inflight.turn import Api
-
-_NOT_ON = {
-    Api.COMPLETIONS: {"history", "conversation", "truncation"},
-    Api.BATCH: {"conversation", "truncation"},
-    Api.MESSAGES: {"conversation"},
-}
+from turnstile.apis import APIS
 
 
 def document_fields(app: FastAPI) -> None:
@@ -24,12 +17,10 @@ def document_fields(app: FastAPI) -> None:
         schemas = document["components"]["schemas"]
         schemas |= ours["$defs"]
         for path, api in APIS.items():
-            if path in document["paths"] and api is not Api.TOKENS:
+            if path in document["paths"] and api.row.generates:
                 body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
                 schemas[body["$ref"].rpartition("/")[2]]["properties"] |= {
-                    name: schema
-                    for name, schema in ours["properties"].items()
-                    if name not in _NOT_ON.get(api, ())
+                    name: schema for name, schema in ours["properties"].items() if name not in api.row.lacks
                 }
         return document
 

@@ -4,10 +4,11 @@ from typing import Any
 
 from turnstile.api.counts import check_counts
 from turnstile.api.fields import LIST_SPELLINGS, Fields, History, VllmFields, read
+from turnstile.apis import Api
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
 from turnstile.history.policy import Fallback, Policy
-from turnstile.inflight.turn import Api, Options
+from turnstile.inflight.options import Options, downgrade
 from turnstile.model import Model
 from turnstile.sessions.session import Storage
 from turnstile.settings import Settings
@@ -32,7 +33,8 @@ def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Op
     fields, theirs = read(Fields, body), read(VllmFields, body)
     settings, model = gateway.settings, gateway.model
     choices = check_counts(body, theirs.n or 1, settings)
-    if theirs.use_beam_search:
+    beam_search = bool(theirs.use_beam_search) and api.row.has_beams
+    if beam_search:
         for name in _NOT_WITH_BEAMS:
             if getattr(fields, name):
                 raise Refusal(f"`{name}` cannot be honoured together with `use_beam_search`.", name)
@@ -44,21 +46,22 @@ def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Op
     named = body.get("model")
     options = Options(
         stops=_stops(fields, choices, settings, model),
-        policy=_policy(fields.history or History(), api, gateway, guarded, bool(theirs.use_beam_search)),
+        policy=_policy(fields.history or History(), api, gateway, guarded, beam_search),
         storage=_storage(fields, theirs, api, gateway, guarded),
         max_time=min(filter(None, (fields.max_time, settings.max_time)), default=None),
         loop_guard=fields.loop_guard,
         no_repeat_ngram_size=fields.no_repeat_ngram_size or 0,
         truncate=_truncates(fields, api, model),
         model=named if isinstance(named, str) and named and named not in model.names else model.names[0],
-        max_tokens=_settle_budget(body, api),
+        max_tokens=_settle_budget(body, api, least=theirs.is_prefill),
         cache_salt=theirs.cache_salt,
-        beam_search=bool(theirs.use_beam_search),
+        beam_search=beam_search,
         wants_prompt_text=bool(theirs.return_prompt_text or theirs.enable_response_messages),
+        disaggregated=theirs.is_prefill or theirs.is_decode,
     )
 
     for ours in body.keys() & _OURS:
-        if not (ours == "truncation" and api is Api.RESPONSES and fields.truncation):
+        if not (ours == "truncation" and api.row.native_truncation and fields.truncation):
             del body[ours]
     if options.stops.include:
         body["include_stop_str_in_output"] = True
@@ -96,7 +99,7 @@ def _stops(fields: Fields, choices: int, settings: Settings, model: Model) -> St
 
 
 def _policy(history: History, api: Api, gateway: Gateway, guarded: bool, beam_search: bool) -> Policy:
-    if api is Api.COMPLETIONS:
+    if "history" in api.row.lacks:
         if history != History():
             raise Refusal("`history` applies to chats; a raw completion has none.", "history")
         return Policy()
@@ -107,70 +110,71 @@ def _policy(history: History, api: Api, gateway: Gateway, guarded: bool, beam_se
         (Fallback.CONFLICT, True),
         (Fallback.NO_TEXT_TEMPLATE, not gateway.model.has_text_template),
         (Fallback.NO_STORE, gateway.sessions is None),
-        (Fallback.ROUTE, not guarded or api is Api.BATCH or beam_search),
+        (Fallback.ROUTE, not guarded or not api.row.takes_notes or beam_search),
     ):
         if present:
-            policy = gateway.giving_way(policy, obstacle, api)
+            policy = downgrade(policy, obstacle, api)
     return policy
 
 
 def _storage(fields: Fields, theirs: VllmFields, api: Api, gateway: Gateway, guarded: bool) -> Storage:
     if fields.conversation:
-        if api not in (Api.CHAT, Api.RESPONSES) or not guarded:
+        if "conversation" in api.row.lacks or not guarded:
             raise Refusal(
                 "`conversation` works on /v1/chat/completions and /v1/responses only.", "conversation"
             )
         if (theirs.n or 1) > 1:
             raise Refusal("A conversation holds one reply to each turn, so `n` must be 1.", "n")
-    asked: dict[str, object] = {"conversation": fields.conversation}
-    if api is Api.RESPONSES:
-        asked |= theirs.model_dump(include={"previous_response_id", "background", "store"})
-        if fields.conversation and theirs.previous_response_id:
+    previous, store, background = None, False, False
+    if api.row.is_stored:
+        previous = theirs.previous_response_id
+        if fields.conversation and previous:
             raise Refusal(
                 "`conversation` and `previous_response_id` cannot be used together.", "conversation"
             )
         if theirs.background and theirs.store is False:
             raise Refusal("A `background` response has to be stored.", "background")
+        if not theirs.is_prefill:  # The decode leg has the same body, and is the one that stores the turn.
+            store = gateway.sessions is not None if theirs.store is None else theirs.store
+            background = bool(theirs.background)
+    storage = Storage(fields.conversation, previous, store, background, read_only=theirs.is_prefill)
     if gateway.sessions is None:
-        for name, value in asked.items():
-            if value:
+        for name in ("conversation", "previous_response_id", "background", "store"):
+            if getattr(storage, name):
                 raise Refusal(f"`{name}` needs a store, and this server runs without one.", name)
-        return Storage()
-    if api is not Api.RESPONSES:
-        return Storage(fields.conversation)
-    return Storage(
-        fields.conversation, theirs.previous_response_id, theirs.store is not False, bool(theirs.background)
-    )
+    return storage
 
 
 def _truncates(fields: Fields, api: Api, model: Model) -> bool:
     if fields.truncation != "auto":
         return False
-    if api in (Api.COMPLETIONS, Api.BATCH):
+    if "truncation" in api.row.lacks:
         raise Refusal("`truncation` applies to a single chat; see `truncate_prompt_tokens`.", "truncation")
-    if model.is_harmony and api is not Api.RESPONSES:  # There, vLLM's own truncation is left to act.
+    if model.is_harmony and not api.row.native_truncation:
         raise Refusal("`truncation` is not available for this model.", "truncation")
-    return not model.is_harmony
+    return not model.is_harmony  # For such a model, vLLM's own truncation is left to act.
 
 
-def _settle_budget(body: Body, api: Api) -> int | None:
-    """Give the token budget the name that vLLM knows on this API, and leave its validation to vLLM."""
-    native = {
-        Api.RESPONSES: ("max_output_tokens",),
-        Api.COMPLETIONS: ("max_tokens",),
-        Api.MESSAGES: ("max_tokens",),
-    }
-    known = native.get(api, ("max_completion_tokens", "max_tokens"))
-    # Of its own two names on chat, vLLM lets the first win.
+def _settle_budget(body: Body, api: Api, *, least: bool) -> int | None:
+    """Give the token budget the name that vLLM knows on this API, and leave its validation to vLLM.
+
+    Spellings that disagree are refused, unless the `least` is wanted: a proxy makes a prefill leg by
+    setting the spelling that it knows to 1, and leaves the caller's beside it.
+    """
+    known = api.row.budget
     given = [(name, body[name]) for name in known if body.get(name) is not None][:1]
     given += [
         (name, budget)
         for name in _BUDGETS
         if name not in known and (budget := body.pop(name, None)) is not None
     ]
-    for name, budget in given[1:]:
-        if budget != given[0][1]:
-            raise Refusal(f"`{name}` contradicts `{given[0][0]}`.", name)
-    if given and given[0][0] not in known:
-        body[known[0]] = given[0][1]
-    return given[0][1] if given and isinstance(given[0][1], int) else None
+    if not given:
+        return None
+    if least and all(isinstance(budget, int) for _, budget in given):
+        given = [(known[0], min(budget for _, budget in given))]
+    (first, budget), *others = given
+    for name, other in others:
+        if other != budget:
+            raise Refusal(f"`{name}` contradicts `{first}`.", name)
+    body[first if first in known else known[0]] = budget
+    return budget if isinstance(budget, int) else None

@@ -1,8 +1,12 @@
 """Cancelling a turn, whichever process is serving it.
 
-A process that does not have the turn posts the cancel in one shared folder and waits briefly for an
-answer. Every process with live turns polls that folder. So a request that nobody cancels writes
-nothing, and goes on when the store is down.
+Cancels travel through one shared folder, the board, which every process with live turns polls. So a
+request that nobody cancels writes nothing, and goes on when the store is down. There are two kinds of post:
+
+- A process that does not have the turn posts a *question*, and waits briefly for another to answer it.
+- Retries share an id, and may be on any number of processes. So once a turn has been found, here or
+  elsewhere, a *notice* tells all the others, and nobody waits for that. It spares turns that began after
+  it, because a caller is free to use the id again.
 """
 
 import asyncio
@@ -13,15 +17,18 @@ from typing import Any, NoReturn
 
 from turnstile.errors import NotFound, Unavailable
 from turnstile.inflight.registry import Inflight
-from turnstile.inflight.turn import Api, Turn
+from turnstile.inflight.turn import Turn
 from turnstile.sessions.codec import decode, encode, folder_of, new_id
 from turnstile.sessions.stores import Change, Store
 from turnstile.stops.endings import Cause
+from turnstile.tasks import Tasks
 
-_BOARD = "cancels"
+_BOARD, _QUESTION, _NOTICE = "cancels", "cancel", "notice"
 _POLL = 0.1
 _ANSWER_TIME = 0.5
 """After this long with no answer, no process has the turn."""
+_NOTICE_TIME = 2.0
+"""How long a notice stays on the board."""
 _FINISH_TIME = 2.0
 """How long to wait for a cancelled response's last state, which a slow reader can hold up."""
 _STALE = 5.0
@@ -31,23 +38,27 @@ Response = Mapping[str, Any]
 
 
 class Cancels:
-    def __init__(self, inflight: Inflight, store: Store | None) -> None:
+    def __init__(self, inflight: Inflight, store: Store | None, tasks: Tasks | None = None) -> None:
         self._inflight = inflight
         self._store = store
+        self._tasks = tasks or Tasks()
 
     async def cancel(self, owner: str, name: str) -> Response | None:
         """Raises `NotFound` unless the owner has such a live turn. Returns its response, if it has one."""
+        content = encode([folder_of("turn", owner, name), time.time()])
         if turns := self._inflight.named(owner, name):
-            self._abort(turns)
+            _abort(turns)
+            if self._store:
+                self._tasks.spawn(_give_notice(self._store, content))
             return await _last_state(turns)
         if self._store is None:
             raise NotFound("live request")
-        post = new_id("cancel")
-        content = encode([folder_of("turn", owner, name), time.time()])
+        post = new_id(_QUESTION)
         await self._store.write([Change(_BOARD, put={post: content}, ttl=_STALE)])
         try:
             if await _wait_for(self._store, post, "taken", _ANSWER_TIME) is None:
                 raise NotFound("live request")
+            self._tasks.spawn(_give_notice(self._store, content))
             response: Response | None = decode(
                 await _wait_for(self._store, post, "response", _STALE) or b"null"
             )
@@ -59,23 +70,20 @@ class Cancels:
         """Carry out the cancels that other processes post."""
         assert self._store is not None
         seen: set[str] = set()
-        async with asyncio.TaskGroup() as answers:
-            while True:
-                await asyncio.sleep(_POLL)
-                if not self._inflight:
-                    continue
-                try:
-                    posts = await self._store.read_folder(_BOARD)
-                except Unavailable:
-                    await asyncio.sleep(1)
-                    continue
-                live = self._by_target() if posts.keys() - seen else {}
-                for post in posts.keys() - seen:
-                    target, posted = decode(posts[post])
-                    if target in live and time.time() - posted < _STALE:
-                        self._abort(live[target])
-                        answers.create_task(_answer(self._store, post, live[target]))
-                seen = set(posts)
+        while True:
+            await asyncio.sleep(_POLL)
+            if not self._inflight:
+                continue
+            try:
+                posts = await self._store.read_folder(_BOARD)
+            except Unavailable:
+                await asyncio.sleep(1)
+                continue
+            live = self._by_target() if posts.keys() - seen else {}
+            for post in posts.keys() - seen:
+                # Each has a task of its own, so that one which cannot be read holds up no other.
+                self._tasks.spawn(_carry_out(self._store, post, posts[post], live))
+            seen = set(posts)
 
     def _by_target(self) -> dict[str, list[Turn]]:
         targets: dict[str, list[Turn]] = {}
@@ -85,24 +93,41 @@ class Cancels:
                     targets.setdefault(folder_of("turn", turn.owner, name), []).append(turn)
         return targets
 
-    def _abort(self, turns: list[Turn]) -> None:
-        for turn in turns:
-            self._inflight.abort(turn, Cause.CANCELLED)
+
+def _abort(turns: list[Turn]) -> None:
+    for turn in turns:
+        turn.abort(Cause.CANCELLED)
 
 
 async def _last_state(turns: list[Turn]) -> Response | None:
     """Waits for a stored turn too, so that whoever cancels it can go on from it at once."""
     turn = turns[-1]
-    if turn.api is Api.RESPONSES or turn.session:
+    if turn.api.row.is_stored or turn.session:
         with suppress(TimeoutError):
             await asyncio.wait_for(turn.done.wait(), _FINISH_TIME)
     return turn.response
 
 
-async def _answer(store: Store, post: str, turns: list[Turn]) -> None:
+async def _give_notice(store: Store, content: bytes) -> None:
+    post = new_id(_NOTICE)
+    with suppress(Unavailable):
+        await store.write([Change(_BOARD, put={post: content}, ttl=_STALE)])
+        await asyncio.sleep(_NOTICE_TIME)
+        await store.write([Change(_BOARD, remove=[post])])
+
+
+async def _carry_out(store: Store, post: str, content: bytes, live: Mapping[str, list[Turn]]) -> None:
+    target, posted = decode(content)
+    if target not in live or time.time() - posted >= _STALE:
+        return
+    if post.startswith(_NOTICE):
+        _abort([turn for turn in live[target] if turn.created_at <= posted])
+        return
+    _abort(live[target])
     with suppress(Unavailable):
         await store.write([Change(post, put={"taken": b"1"}, ttl=_STALE)])
-        await store.write([Change(post, put={"response": encode(await _last_state(turns))}, ttl=_STALE)])
+        response = await _last_state(live[target])
+        await store.write([Change(post, put={"response": encode(response)}, ttl=_STALE)])
 
 
 async def _wait_for(store: Store, folder: str, name: str, seconds: float) -> bytes | None:

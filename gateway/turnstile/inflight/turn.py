@@ -1,68 +1,83 @@
-"""A request and its reply, while they are live."""
+"""The life of a turn, which is a request and its reply. Its verbs stand in the order in which they happen.
+
+A turn has one choice for each reply that the engine generates. The rules:
+
+1. Every choice ends once, in `finish`, which counts it. It gets there from `advance` if the model, a stop
+   or the engine ended it, and from `abort`, `hang_up` or `fail` if anything else did.
+
+2. The first abort's cause stands. It ends the choices that the engine has, and any that it is sent later.
+
+3. An aborted turn whose client is still there is *cut*. The client gets the text so far, and that text is
+   committed like any other reply.
+
+4. A turn that failed, or whose client hung up, is *discarded*. Nothing of it joins a history, because its
+   client will retry and would otherwise find the turn there twice. A background response has no client to
+   lose.
+
+5. A stored turn is committed in one write, before its last chunk is sent. Once that write has begun, only
+   its failure can change the outcome. A client is never told that a turn was stored unless it was.
+
+6. `close` always comes, and leaves nothing running.
+
+Events race: a deadline may fire just after the last token, or a client may leave during the commit. So
+an event that `_TRANSITIONS` does not list for the current state has come too late, and changes nothing.
+"""
 
 import asyncio
+import logging
 import time
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, MutableMapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import Any
+from enum import Enum
+from typing import Any, Literal
 
-from turnstile.errors import Refusal
-from turnstile.history.policy import Policy
+from turnstile import metrics
+from turnstile.apis import Api
+from turnstile.errors import Failure, Refusal, Unavailable
+from turnstile.history.messages import Message, has_media, text_of
+from turnstile.history.notes import Note, note_of
+from turnstile.history.policy import Fallback, Policy, Tokens
 from turnstile.history.profile import Profile
-from turnstile.history.prompt import Memory, Prompt
-from turnstile.sessions.session import Session, Storage
-from turnstile.stops.endings import Cause, Ending
-from turnstile.stops.reply import Reply
-from turnstile.stops.spec import Stops
+from turnstile.history.prompt import Memory, Prompt, build, repair
+from turnstile.history.template import Template
+from turnstile.history.transcript import reply_keys
+from turnstile.history.truncation import Window
+from turnstile.inflight.engine import Choice, Engine, NoEngine
+from turnstile.inflight.options import Options, downgrade
+from turnstile.pacing import wait_in_line
+from turnstile.sessions.codec import folder_of
+from turnstile.sessions.items import Item, from_messages
+from turnstile.sessions.responses import failed
+from turnstile.sessions.session import Session, Sessions
+from turnstile.stops.endings import ABORTS, Cause, Ending
 
+logger = logging.getLogger(__name__)
 
-class Api(StrEnum):
-    CHAT = "chat.completions"
-    BATCH = "chat.completions.batch"
-    COMPLETIONS = "completions"
-    RESPONSES = "responses"
-    MESSAGES = "messages"
-    TOKENS = "tokens"
-    """The routes that build a prompt only to count or show it."""
+_State = Enum("_State", "OPEN CUT COMMITTING COMMITTED DISCARDED CLOSED")
+_Event = Literal["abort", "hang_up", "fail", "commit", "stored", "close"]
 
-
-@dataclass(frozen=True, slots=True)
-class Options:
-    """What a request asks of Turnstile, validated and with the operator's defaults filled in."""
-
-    stops: Stops = field(default_factory=Stops)
-    policy: Policy = field(default_factory=Policy)
-    storage: Storage = field(default_factory=Storage)
-    max_time: float | None = None
-    loop_guard: bool | None = None
-    no_repeat_ngram_size: int = 0
-    truncate: bool = False
-    model: str = ""
-    max_tokens: int | None = None
-    cache_salt: str | None = None
-    beam_search: bool = False
-    wants_prompt_text: bool = False
-
-
-@dataclass(eq=False, slots=True)
-class Choice:
-    """One of a turn's replies; it has several with `n` > 1 or several prompts."""
-
-    index: int
-    prompt: Sequence[int]
-    reply: Reply
-    engine_id: str
-    engine_group: str
-    """The engine's name for all the choices of one prompt."""
-    admitted: bool = False
-    """Whether the engine has been sent it. An abort that got there first would be lost."""
-    ending: Ending | None = None
+_LIVE: Mapping[_Event, _State] = {
+    "hang_up": _State.DISCARDED,
+    "fail": _State.DISCARDED,
+    "commit": _State.COMMITTING,
+    "close": _State.CLOSED,
+}
+_TRANSITIONS: Mapping[_State, Mapping[_Event, _State]] = {
+    _State.OPEN: {"abort": _State.CUT, **_LIVE},
+    _State.CUT: _LIVE,
+    _State.COMMITTING: {"stored": _State.COMMITTED, "fail": _State.DISCARDED, "close": _State.CLOSED},
+    _State.COMMITTED: {"close": _State.CLOSED},
+    _State.DISCARDED: {"close": _State.CLOSED},
+    _State.CLOSED: {},
+}
 
 
 @dataclass(eq=False)
 class Turn:
+    """Anyone may read its fields. Only its own verbs write them."""
+
     api: Api
     owner: str | None
     """None on a route that no API key guards."""
@@ -73,27 +88,36 @@ class Turn:
     """The ASGI request's state."""
     created_at: float = field(default_factory=time.time)
 
-    # Set in this order as the turn goes on.
+    # What it gathers on the way.
     session: Session | None = None
     id: str | None = None
     profile: Profile | None = None
     """None for a raw completion."""
     memory: Memory | None = None
-    transcript: Sequence[Mapping[str, Any]] = ()
+    transcript: Sequence[Message] = ()
     prompt: Prompt | None = None
     prompts_begun: int = 0
-    """How many of its prompts have set out for the engine."""
     choices: list[Choice] = field(default_factory=list)
     response: Mapping[str, Any] | None = None
     """The latest state of a Responses API object."""
     done: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once `response` is final."""
 
+    # Why it was cut or discarded.
     refusal: Refusal | None = None
     aborted: Cause | None = None
     client_gone: bool = False
+
     worker: asyncio.Task[None] | None = None
     """Carries on a background response once its request has been answered."""
+
+    def __post_init__(self) -> None:
+        self._state = _State.OPEN
+        self._engine: Engine = NoEngine()
+        self._deadline: asyncio.TimerHandle | None = None
+        self._interrupt = asyncio.Event()
+        self._finished = 0
+        self._reported: set[Cause] = set()
 
     @property
     def unfinished(self) -> list[Choice]:
@@ -102,12 +126,264 @@ class Turn:
     @property
     def cancellable(self) -> bool:
         """Beam search is a series of one-token requests, which vLLM drives and we leave alone."""
-        return self.api is not Api.TOKENS and not self.options.beam_search
+        return self.api.row.generates and not self.options.beam_search
 
     @property
     def dropped_turns(self) -> int | None:
         """How many turns truncation left out, if it was asked for."""
         return self.prompt.dropped if self.prompt and self.options.truncate else None
+
+    def _move(self, event: _Event) -> bool:
+        """False if the event has come too late."""
+        if state := _TRANSITIONS[self._state].get(event):
+            self._state = state
+        return state is not None
+
+    # Open
+
+    def open(self, engine: Engine) -> None:
+        self._engine = engine
+        if (seconds := self.options.max_time) is not None:
+            self._deadline = asyncio.get_running_loop().call_later(seconds, self.abort, Cause.DEADLINE)
+
+    async def load(self, sessions: Sessions | None) -> None:
+        """Lock and read the stored history that the request continues, if there is one."""
+        if self.options.storage:
+            assert sessions is not None
+            assert self.owner is not None
+            self.session = Session(sessions, self.owner, self.options.storage)
+            await self.session.open()
+
+    # Build the prompt
+
+    async def build_prompt(
+        self,
+        messages: Sequence[Message],
+        profile: Profile,
+        template: Template,
+        window: Window | None,
+        sessions: Sessions | None,
+    ) -> Prompt:
+        """Apply the history policy to the transcript."""
+        policy = self.options.policy
+        if policy != Policy() and has_media(messages):
+            policy = downgrade(policy, Fallback.MEDIA, self.api)
+        self.profile = profile
+        self.transcript, repaired = repair(messages, profile)
+        if policy.needs_notes:
+            assert sessions is not None
+            notebook = self.session.notebook if self.session else sessions.notebook()
+            scope = folder_of("scope", self.owner or "", self.options.model)
+            self.memory = Memory(notebook, scope, template.fingerprint)
+        self.prompt = await build(self.transcript, policy, profile, template, self.memory, window)
+        if self.api.row.generates:
+            metrics.markers_repaired.inc(repaired)
+            if self.prompt.fallback:
+                metrics.history_fallbacks.labels(self.prompt.fallback).inc()
+        return self.prompt
+
+    def begin(self, reply_id: str, response: Mapping[str, Any] | None = None) -> None:
+        """Take the id by which the client knows the reply, and on the Responses API its first state."""
+        self.id, self.response = reply_id, response or self.response
+
+    async def detach(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Go on in the background. `work` reads the reply in the client's place, and the client polls."""
+        assert self.session is not None
+        assert self.response is not None
+        await self.session.announce(self.response)
+        self.worker = asyncio.create_task(work())
+
+    # Admit
+
+    @asynccontextmanager
+    async def admit(self) -> AsyncIterator[Callable[[Choice], None]]:
+        """Within this, one prompt is sent to the engine. Call what it gives with each of its choices."""
+        self.prompts_begun += 1
+        await wait_in_line(self.prompts_begun)
+        if self._state is _State.CLOSED:
+            raise Failure("The request was over before the engine got it.")
+        entering: list[Choice] = []
+
+        def add(choice: Choice) -> None:
+            entering.append(choice)
+            self.choices.append(choice)
+
+        try:
+            yield add
+        finally:
+            for choice in entering:
+                choice.admitted = True
+            if self.aborted:
+                self._cut(self.aborted)
+
+    # Advance
+
+    def advance(self, choice: Choice, tokens: Sequence[int], ended: Cause | None = None) -> int:
+        """Take one step's tokens, and return how many of them belong to the reply.
+
+        `ended` is given if the engine itself has ended the choice with this step.
+        """
+        try:
+            kept = choice.reply.advance(tokens, engine_stopped=ended is Cause.END_OF_TURN)
+        except Exception:
+            # This runs in the one task that serves every stream, so nothing may escape it.
+            logger.exception("Matching failed, and request %.200r with it.", self.id)
+            self.finish(choice, Ending(Cause.ERROR))
+            return 0
+        if ending := choice.reply.ending or (ended and Ending(ended)):
+            self.finish(choice, ending)
+        return kept
+
+    # Abort
+
+    def abort(self, cause: Cause) -> None:
+        """End the reply now. A stalled reader is no reason to end a background response."""
+        if self.cancellable and not (self.worker and cause is Cause.STALLED) and self._move("abort"):
+            self._cut(cause)
+
+    def hang_up(self, cause: Cause = Cause.DISCONNECT) -> None:
+        """The client has left, or has been dropped for not reading."""
+        if not self.worker and self._move("hang_up"):
+            self.client_gone = True
+            self._cut(cause)
+
+    async def fail(self, refusal: Refusal | None = None) -> None:
+        """The client gets an error instead of the reply. A background response keeps `refusal` for it."""
+        if self._move("fail"):
+            self.refusal = refusal = refusal or Failure()
+            self._cut(Cause.ERROR)
+            if self.response:
+                self.response = failed(self.response, refusal)
+                if self.session:
+                    await self.session.fail(self.response)
+
+    async def wait_for_abort(self) -> None:
+        """For work between two choices, such as a built-in tool's, which the engine cannot end."""
+        await self._interrupt.wait()
+
+    def _cut(self, cause: Cause) -> None:
+        if not self.cancellable:
+            return
+        self.aborted = cause = self.aborted or cause
+        self._interrupt.set()
+        if choices := [choice for choice in self.unfinished if choice.admitted]:
+            for choice in choices:
+                self.finish(choice, Ending(cause))
+            self._engine.abort(choices, cause)
+
+    # Finish
+
+    def finish(self, choice: Choice, ending: Ending) -> None:
+        """The one way in which a choice ends."""
+        if choice.ending:
+            return
+        choice.ending = ending
+        metrics.endings.labels(ending.cause).inc()
+        if choice.reply.looped:
+            metrics.loops.inc()
+        if ending.cause in ABORTS:
+            metrics.aborted_prompt_tokens.labels(ending.cause).inc(len(choice.prompt))
+            metrics.aborted_generated_tokens.labels(ending.cause).inc(len(choice.reply.tokens))
+        self._finished += 1
+        if self._finished == len(self.choices):
+            for cause in {choice.ending.cause for choice in self.choices if choice.ending}:
+                self._report(cause)
+
+    def _report(self, cause: Cause) -> None:
+        """Count and log an abort once for the request, however many choices it ended."""
+        if cause not in ABORTS or cause in self._reported:
+            return
+        self._reported.add(cause)
+        metrics.aborts.labels(cause).inc()
+        cut = [choice for choice in self.choices if choice.ending and choice.ending.cause is cause]
+        logger.info(
+            "Aborted request %.200r: cause=%s prompt_tokens=%d generated_tokens=%d",
+            self.id or self.request_id,  # Quoted, because the caller may pick it.
+            cause,
+            sum(len(choice.prompt) for choice in cut),
+            sum(len(choice.reply.tokens) for choice in cut),
+        )
+
+    # Commit
+
+    async def commit(
+        self,
+        choice: Choice,
+        reply: Sequence[Message],
+        items: Sequence[Item] | None = None,
+        response: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Keep a finished `reply` as the client saw it. If this raises, the client must get the error."""
+        if self.client_gone:
+            return
+        try:
+            await self._store(choice, reply, items, response)
+        except Refusal as refusal:
+            await self.fail(refusal)
+            raise
+        if response:
+            self.response = response
+            self.done.set()
+
+    async def _store(
+        self,
+        choice: Choice,
+        reply: Sequence[Message],
+        items: Sequence[Item] | None,
+        response: Mapping[str, Any] | None,
+    ) -> None:
+        if choice.ending is None:
+            logger.error("Request %.200r came to its commit with no ending.", self.id)
+        if choice.ending is None or choice.ending.cause is Cause.ERROR:
+            raise Failure
+        if self.options.storage.read_only:
+            return
+        noted = self._note(choice, reply)
+        if self.session:
+            if not self._move("commit"):
+                raise self.refusal or Failure()
+            outputs = list(items or from_messages(reply))
+            if choice.ending.cause not in (Cause.END_OF_TURN, Cause.STOP):
+                outputs[-1] = {**outputs[-1], "status": "incomplete"}
+            await self.session.commit(outputs, noted, response)
+            self._move("stored")
+        elif noted and self.memory:
+            with suppress(Unavailable):  # The reply is sound; the next turn will fall back, and be counted.
+                await self.memory.notes.write(*noted)
+
+    def _note(self, choice: Choice, reply: Sequence[Message]) -> tuple[str, Note, list[int]] | None:
+        """The reply's key, its note and its ids, if the history policy needs them."""
+        if not (self.memory and self.profile and self.prompt):
+            return None
+        *_, key = reply_keys(self.memory.scope, [*self.transcript, *repair(reply, self.profile)[0]])
+        fingerprint = self.memory.fingerprint if self.options.policy.tokens is Tokens.SAMPLED else None
+        text = "".join(map(text_of, reply))
+        note = note_of(choice.reply, text, len(choice.prompt), self.profile, fingerprint, self.prompt.dropped)
+        return key, note, [*choice.prompt, *choice.reply.tokens] if note.sample else []
+
+    # Close
+
+    async def unload(self) -> None:
+        """Give up what `load` took, once a background response has run to its end."""
+        try:
+            if self.worker:
+                await self.worker
+        finally:
+            if self.session:
+                if "commit" in _TRANSITIONS[self._state] and not self.options.storage.read_only:
+                    logger.error("Request %.200r ended with neither a commit nor an error.", self.id)
+                    await self.fail()
+                await self.session.close()
+
+    def close(self) -> None:
+        """Nobody is reading any more, so whatever still runs is aborted."""
+        if self._move("close") and self.aborted and not (self.choices or self.refusal):
+            metrics.endings.labels(self.aborted).inc()  # It never reached the engine.
+            self._report(self.aborted)
+        self._cut(Cause.ERROR)
+        if self._deadline:
+            self._deadline.cancel()
+        self.done.set()
 
 
 current_turn: ContextVar[Turn | None] = ContextVar("turnstile_turn", default=None)

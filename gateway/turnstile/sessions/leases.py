@@ -6,6 +6,7 @@ from uuid import uuid4
 
 from turnstile.errors import Unavailable
 from turnstile.sessions.stores import Change, Place, Store
+from turnstile.tasks import keep_running
 
 
 class Lease:
@@ -31,7 +32,7 @@ class Lease:
     async def take(self) -> bool:
         claim = Change(self.place[0], put={self.place[1]: self._token}, ttl=self._ttl)
         if taken := await self._store.write([claim], {self.place: None}):
-            self._renewer = asyncio.create_task(self._keep_renewing())
+            self._renewer = asyncio.create_task(keep_running(self._renew))
         return taken
 
     async def give_up(self) -> None:
@@ -45,7 +46,7 @@ class Lease:
             self._renewer.cancel()
         self._renewer = None
 
-    async def _keep_renewing(self) -> None:
+    async def _renew(self) -> None:
         while True:
             await asyncio.sleep(self._ttl / 3)
             with suppress(Unavailable):

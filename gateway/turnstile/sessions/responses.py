@@ -15,7 +15,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from turnstile.errors import NotFound, Refusal
+from turnstile.errors import Failure, NotFound, Refusal
 from turnstile.sessions.codec import decode, encode, folder_of, new_id
 from turnstile.sessions.entries import CACHE_SIZE, Entry
 from turnstile.sessions.items import Item
@@ -26,6 +26,12 @@ from turnstile.settings import Settings
 _ANCESTORS = 32
 
 RUNNING = ("queued", "in_progress")
+
+
+def failed(response: Mapping[str, Any], refusal: Refusal) -> dict[str, Any]:
+    # OpenAI's clients accept only a few codes here, and this is the one that blames the request.
+    code = "invalid_prompt" if refusal.status < 500 else "server_error"
+    return {**response, "status": "failed", "error": {"code": code, "message": str(refusal)}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +80,7 @@ class Responses:
             raise NotFound("response")
         response: dict[str, Any] = decode(stored)
         if response["status"] in RUNNING and holder is None:
-            error = {"code": "server_error", "message": "The server failed while it ran this response."}
-            return response | {"status": "failed", "error": error}
+            return failed(response, Failure())
         return response
 
     async def inputs(self, owner: str, response_id: str) -> Sequence[Item]:
@@ -101,7 +106,7 @@ class Responses:
         stored, response = await self._store.read([(folder, "link"), (folder, "response")])
         if stored is None or response is None:
             raise NotFound("response", field)
-        if decode(response)["status"] in RUNNING:
+        if decode(response)["status"] in (*RUNNING, "failed"):
             raise Refusal("That response has not finished, so nothing can follow it.", field)
         last = Link(**decode(stored))
         found, wanted = [(folder, last.version)], last.ancestors

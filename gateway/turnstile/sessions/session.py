@@ -27,6 +27,8 @@ class Storage:
     store: bool = False
     """Whether the response can be retrieved and chained from."""
     background: bool = False
+    read_only: bool = False
+    """Whether the turn reads its history, but locks nothing and adds nothing to it."""
 
     def __bool__(self) -> bool:
         return bool(self.conversation or self.previous_response_id or self.store)
@@ -70,9 +72,11 @@ class Session:
         sessions, storage, owner = self._sessions, self.storage, self._owner
         entries: Sequence[Entry] = ()
         if storage.conversation:
-            self._leases.append(lease := await sessions.conversations.lock(owner, storage.conversation))
+            if not storage.read_only:
+                self._leases.append(await sessions.conversations.lock(owner, storage.conversation))
             conversation = await sessions.conversations.load(owner, storage.conversation)
-            self._locked, entries = (conversation, lease), conversation.entries
+            self._locked = (conversation, self._leases[0]) if self._leases else None
+            entries = conversation.entries
             self._link = Link(conversation=(storage.conversation, len(entries)))
         elif storage.previous_response_id:
             chain = await sessions.responses.chain(owner, storage.previous_response_id)
@@ -107,9 +111,18 @@ class Session:
         if not await lease.take():
             raise Refusal("A response with this id is running.", "request_id", HTTPStatus.CONFLICT)
         self._running = lease
-        turn = {"turn": Entry.encode(self._inputs)}
-        link = replace(self._link, inputs=len(self._inputs))
-        await self._sessions.store.write([responses.change(folder, response, link, turn)])
+        await self._sessions.store.write([self._without_reply(response)])
+
+    async def fail(self, response: Mapping[str, Any]) -> None:
+        """Let whoever polls an announced response learn why it failed."""
+        if self._running:
+            with suppress(Unavailable):  # Then it reads as failed once its lease has gone, with no cause.
+                await self._sessions.store.write([self._without_reply(response)], self._running.proof)
+
+    def _without_reply(self, response: Mapping[str, Any]) -> Change:
+        responses, link = self._sessions.responses, replace(self._link, inputs=len(self._inputs))
+        folder = responses.folder(self._owner, response["id"])
+        return responses.change(folder, response, link, {"turn": Entry.encode(self._inputs)})
 
     async def commit(
         self,

@@ -16,6 +16,8 @@ class Cause(StrEnum):
     DEADLINE = "deadline"
     LOOP = "repetition_detected"
     SHUTDOWN = "shutdown"
+    ABORT = "abort"
+    """vLLM's own, as when a trainer pauses it to update the weights."""
 
 
 ABORTS = frozenset(Cause) - {Cause.END_OF_TURN, Cause.STOP, Cause.LENGTH, Cause.ERROR}

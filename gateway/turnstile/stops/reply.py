@@ -149,6 +149,10 @@ class Reply:
         prefix = self._prefix(self._match.end)
         return self._complete(prefix.tokens, prefix.rest)
 
+    def text(self, prefix: Prefix) -> str:
+        """As it was decoded, before any parser took it apart."""
+        return "".join(self._texts[: prefix.tokens]) + prefix.rest
+
     def _prefix(self, length: int) -> Prefix:
         ends = list(accumulate(map(len, self._texts), initial=0))
         count = bisect_right(ends, length) - 1

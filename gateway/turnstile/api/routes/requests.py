@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from turnstile.api.routes.dependencies import Owner, TheGateway
-from turnstile.inflight.turn import Api
+from turnstile.apis import Api
 
 router = APIRouter(prefix="/v1/requests", tags=["turnstile"])
 

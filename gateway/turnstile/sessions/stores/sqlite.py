@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from turnstile.errors import StartError, Unavailable
 from turnstile.sessions.stores.base import FORMAT, SLACK, TIMEOUT, Change, Health, Place, check_format
+from turnstile.tasks import keep_running
 
 T = TypeVar("T")
 
@@ -86,7 +87,7 @@ class SqliteStore:
                 f"The store at {self.location} cannot be opened ({error}); "
                 "set TURNSTILE_STORE to another place, or to none."
             ) from None
-        self._sweeper = asyncio.create_task(self._keep_sweeping())
+        self._sweeper = asyncio.create_task(keep_running(self._keep_sweeping))
 
     def _create(self) -> None:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

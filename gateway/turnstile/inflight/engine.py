@@ -1,0 +1,52 @@
+"""What the gateway needs of an engine. `turnstile_vllm.engine` provides it for vLLM."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from turnstile.stops.endings import Cause, Ending
+from turnstile.stops.reply import Reply
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    """One of a turn's replies; it has several with `n` > 1, several prompts, or built-in tools."""
+
+    index: int
+    prompt: Sequence[int]
+    reply: Reply
+    engine_id: str
+    engine_group: str
+    """The engine's name for all the choices of one prompt."""
+    admitted: bool = False
+    """Whether the engine has been sent it. An abort that got there first would be lost."""
+    ending: Ending | None = None
+
+
+class Engine(Protocol):
+    def abort(self, choices: Sequence[Choice], cause: Cause) -> None:
+        """Stop work on choices that have just been ended. A client that is still there gets their text."""
+
+    async def reject(self, kv_transfer_params: Mapping[str, Any] | None, headers: Mapping[str, str]) -> None:
+        """A request was refused, so free whatever a prefill server is holding for it."""
+
+    def trouble(self) -> str | None:
+        """Why it cannot serve: "dead" or "stuck". None if it can."""
+
+    async def close(self) -> None: ...
+
+
+class NoEngine:
+    """For a server that only renders prompts."""
+
+    def abort(self, choices: Sequence[Choice], cause: Cause) -> None:
+        pass
+
+    async def reject(self, kv_transfer_params: Mapping[str, Any] | None, headers: Mapping[str, str]) -> None:
+        pass
+
+    def trouble(self) -> str | None:
+        return None
+
+    async def close(self) -> None:
+        pass

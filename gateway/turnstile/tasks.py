@@ -1,0 +1,43 @@
+"""Work that goes on beside the requests. asyncio would let it die in silence."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn
+
+logger = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 1.0
+
+
+class Tasks:
+    """Owns tasks until they end or it closes, and logs each that raises."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("A task failed: %r", task.get_coro(), exc_info=error)
+
+    async def close(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+
+async def keep_running(loop: Callable[[], Awaitable[None]]) -> NoReturn:
+    """For an endless loop that the server depends on: whenever it raises, log that and start it again."""
+    while True:
+        try:
+            await loop()
+        except Exception:
+            logger.exception("The task %s failed, and will be restarted.", loop.__qualname__)
+        await asyncio.sleep(_RESTART_SECONDS)

@@ -1,0 +1,101 @@
+"""vLLM's engine, as the gateway's `Engine`."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+from uuid import uuid4
+
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.stats import IterationStats
+
+from turnstile import metrics
+from turnstile.inflight.engine import Choice
+from turnstile.inflight.watchdog import Watchdog
+from turnstile.stops.endings import ABORTS, Cause, Ending
+from turnstile.tasks import Tasks, keep_running
+
+logger = logging.getLogger(__name__)
+
+_FINISH = {
+    Cause.END_OF_TURN: FinishReason.STOP,
+    Cause.STOP: FinishReason.STOP,
+    Cause.ERROR: FinishReason.ERROR,
+    Cause.ABORT: FinishReason.ABORT,
+}
+
+
+def mark_ending(output: EngineCoreOutput, ending: Ending) -> None:
+    """Our aborts are told as `length`, which every client knows. vLLM's own stay as vLLM tells them."""
+    output.finish_reason = _FINISH.get(ending.cause, FinishReason.LENGTH)
+    output.stop_reason = None if ending.cause is Cause.ABORT else ending.stop_reason
+
+
+class VllmEngine:
+    def __init__(self, llm: AsyncLLM, stuck_time: float) -> None:
+        self._llm = llm
+        self._outputs = llm.output_processor
+        self._watchdog = Watchdog(llm.is_paused, self._outputs.has_unfinished_requests, stuck_time)
+        self._tasks = Tasks()
+
+    def watch(self) -> None:
+        self._tasks.spawn(keep_running(self._watchdog.run))
+
+    def trouble(self) -> str | None:
+        return "dead" if self._llm.errored else "stuck" if self._watchdog.stuck else None
+
+    def abort(self, choices: Sequence[Choice], cause: Cause) -> None:
+        running = [choice.engine_id for choice in choices if choice.engine_id in self._outputs.request_states]
+        if cause in (Cause.DISCONNECT, Cause.ERROR):
+            # Nobody will read the rest, so this is an abort as vLLM knows it.
+            self._outputs.abort_requests({choice.engine_group for choice in choices}, internal=True)
+        else:
+            self._finish_now(running, Ending(cause))
+        self.release(running, cause)
+
+    def _finish_now(self, engine_ids: list[str], ending: Ending) -> None:
+        """Pass off an empty last output as the engine's, so that the client gets its text and usage."""
+        loggers = self._llm.logger_manager
+        stats = IterationStats() if self._llm.collect_stats else None
+        for engine_id in engine_ids:
+            output, timing = EngineCoreOutput(engine_id, []), self._outputs.request_states[engine_id].stats
+            mark_ending(output, ending)
+            # The engine's clock is not ours, so the last time that it gave has to do.
+            self._outputs.process_outputs([output], timing.last_token_ts if timing else None, stats)
+        if stats and loggers:
+            stats.time_to_first_tokens_iter.clear()  # No token was made.
+            stats.inter_token_latencies_iter.clear()
+            loggers.record(None, stats, engine_idx=loggers.engine_indexes[0])
+
+    def release(self, engine_ids: list[str], cause: Cause) -> None:
+        """Tell the engine's process, and time how long it takes to deal with an abort."""
+
+        async def send() -> None:
+            began = time.monotonic()
+            with suppress(EngineDeadError):
+                await self._llm.engine_core.abort_requests_async(engine_ids)
+                if cause in ABORTS:
+                    await self._llm.is_paused()  # The engine takes its messages in order.
+                    metrics.abort_release.observe(time.monotonic() - began)
+
+        self._tasks.spawn(send())
+
+    async def reject(self, kv_transfer_params: Mapping[str, Any] | None, headers: Mapping[str, str]) -> None:
+        params = dict(kv_transfer_params or {})
+        if not (params.get("do_remote_prefill") and self._llm.vllm_config.kv_transfer_config):
+            return
+        request: Any = SimpleNamespace(headers=headers)
+        try:
+            await self._llm.notify_kv_transfer_request_rejected(
+                uuid4().hex, params, data_parallel_rank=OpenAIServingChat._get_data_parallel_rank(request)
+            )
+        except Exception:  # The caller is still owed its refusal, and the blocks' lease will end by itself.
+            logger.warning("The prefill server could not be told of a refused request.", exc_info=True)
+
+    async def close(self) -> None:
+        await self._tasks.close()

@@ -1,0 +1,93 @@
+"""Correcting a response's stream of events, so that it ends as the unstreamed response would."""
+
+import logging
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
+from http import HTTPStatus
+from typing import Any
+
+from openai.types.responses import ResponseErrorEvent
+from vllm.entrypoints.openai.responses.protocol import ResponseIncompleteEvent
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import GenerationError
+
+from turnstile.errors import Failure, Refusal
+from turnstile.inflight.turn import Turn
+from turnstile.stops.endings import Cause
+
+logger = logging.getLogger(__name__)
+
+Events = AsyncGenerator[Any, None]
+LastIsCut = Callable[[Sequence[Any]], bool]
+
+_ITEM_DONE = "response.output_item.done"
+
+
+async def corrected(turn: Turn, events: Events, begin: Callable[[Any], None], is_cut: LastIsCut) -> Events:
+    """`begin` is given the response of the first two events. `is_cut` judges the last of a list of items."""
+    sent = 0
+    items: list[Any] = []
+    held: list[Any] = []
+    try:
+        async with aclosing(events):
+            async for event in events:
+                if event.type == _ITEM_DONE:
+                    items.append(event.item)
+                if sent < 2:  # `created` and `in_progress`.
+                    begin(event.response)
+                elif (ending := turn.choices[-1].ending) and ending.cause is not Cause.END_OF_TURN:
+                    # Which item was cut shows only at the end, and the engine has nothing more to add.
+                    held.append(event)
+                    continue
+                while held:  # A built-in tool has answered, and the reply goes on.
+                    sent += 1
+                    yield held.pop(0)
+                sent += 1
+                yield event
+        for event in _last_events(held, items[-1] if is_cut(items) else None):
+            event.sequence_number, sent = sent, sent + 1
+            yield event
+    except Exception as error:
+        # vLLM would break the stream off with no last event.
+        refusal = _as_refusal(turn, error)
+        await turn.fail(refusal)
+        yield _error_event(refusal, sent)
+
+
+def _last_events(events: Sequence[Any], cut: Any) -> Iterator[Any]:
+    """`cut` is the item that was cut short, or None."""
+    for event in events:
+        if event.type == "response.completed" and event.response.status == "cancelled":
+            yield ResponseIncompleteEvent(
+                type="response.incomplete", sequence_number=0, response=event.response
+            )
+        elif event.type == _ITEM_DONE and event.item is cut:
+            yield event.model_copy(update={"item": event.item.model_copy(update={"status": "incomplete"})})
+        elif not (cut and _says_it_ran(event, cut)):
+            yield event
+
+
+def _says_it_ran(event: Any, call: Any) -> bool:
+    return bool(event.type.endswith(("_call.interpreting", "_call.completed")) and event.item_id == call.id)
+
+
+def _as_refusal(turn: Turn, error: BaseException) -> Refusal:
+    """With the status and the message that an unstreamed request would get."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error.__context__, GenerationError):  # vLLM fails to make an event of this one.
+        error = error.__context__
+    told = create_error_response(error).error  # type: ignore[arg-type]
+    if told.code != HTTPStatus.INTERNAL_SERVER_ERROR:
+        return Refusal(told.message, told.param, HTTPStatus(told.code))
+    logger.error("Response %.200r failed.", turn.id, exc_info=error)
+    return Failure()
+
+
+def _error_event(refusal: Refusal, number: int) -> ResponseErrorEvent:
+    code = "invalid_request_error" if refusal.status < HTTPStatus.INTERNAL_SERVER_ERROR else "server_error"
+    error: dict[str, Any] = {"code": code, "message": str(refusal), "param": refusal.field}
+    # OpenAI's SDKs raise only for an event that has the key `error`.
+    return ResponseErrorEvent(type="error", sequence_number=number, **error).model_copy(
+        update={"error": error}
+    )

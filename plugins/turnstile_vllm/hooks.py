@@ -1,0 +1,206 @@
+"""Every private part of vLLM that Turnstile hooks or uses, in the order in which a turn meets them.
+
+vLLM's contract with a plugin covers only routes and app state, so each row says what has no public way.
+`check` and `install` read the same table: a start with a part missing fails here, by that part's name.
+
+A handler takes the place of its target, and is given the original before the target's own arguments. If
+its first parameter is `turn`, it runs only for a request that intake has made a turn of, and is given
+that turn. Any other request goes straight to the original.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import update_wrapper
+from pkgutil import resolve_name
+from types import MethodType
+from typing import Any
+
+from turnstile.errors import StartError
+from turnstile.inflight.turn import current_turn
+from turnstile_vllm.admission import Admission
+from turnstile_vllm.calls import Calls
+from turnstile_vllm.chats import Chats
+from turnstile_vllm.command import Command
+from turnstile_vllm.harmony import Harmony
+from turnstile_vllm.lifecycle import Lifecycle
+from turnstile_vllm.outputs import Outputs
+from turnstile_vllm.plain import PlainStreams
+from turnstile_vllm.prompts import Prompts
+from turnstile_vllm.responses import Responses
+from turnstile_vllm.tokenizing import Tokenizing
+
+
+@dataclass(frozen=True, slots=True)
+class Hook:
+    target: str
+    reads: str
+    """The parameters of a function that we rely on, or the attributes of a class's instances."""
+    handler: Callable[..., Any] | None
+    """None for a part that we only call or read."""
+    why: str
+
+
+_CHAT = "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat"
+_RESPONSES = "vllm.entrypoints.openai.responses"
+_RENDERER = "vllm.renderers.base:BaseRenderer"
+_ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
+_OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
+
+# fmt: off
+HOOKS = (
+    # The start
+    Hook("vllm.entrypoints.cli.serve:ServeSubcommand.validate", "args", Command.validate,
+         "To see the parsed flags, and refuse those with which no endpoint plugin is ever loaded."),
+    Hook("vllm.entrypoints.launchers.launcher:create_server_socket", "", Command.listen,
+         "To set an option on the listening socket."),
+    Hook("starlette.datastructures:State",
+         "online_renderer openai_serving_chat anthropic_serving_messages openai_serving_responses", None,
+         "The objects that serve each API."),
+    Hook("fastapi._compat:ModelField", "_type_adapter", None,
+         "To quicken the validator of another's route."),
+
+    # Opening a turn
+    Hook(f"{_CHAT}.create_chat_completion", "request raw_request", Chats.create,
+         "To add a stored history after validation."),
+    Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._create_responses", "request", Responses.create,
+         "The same, and to run in the background on our store. It is inside vLLM's clean-up of a refusal."),
+    Hook(f"{_RESPONSES}.protocol:ResponsesRequest.input_item_parsing", "", None,
+         "To turn stored items into vLLM's."),
+    Hook("vllm.entrypoints.anthropic.api_router:create_error_response", "message", Chats.error_response,
+         "This route catches every exception, and would give a refusal of ours the wrong status."),
+    Hook(f"{_CHAT}._get_data_parallel_rank", "raw_request", None,
+         "To find the engine that a refused request was meant for."),
+    Hook(f"{_ENGINE}.notify_kv_transfer_request_rejected", "kv_transfer_params data_parallel_rank", None,
+         "To free a prefill server's blocks when we refuse the decode leg."),
+
+    # Building its prompt
+    Hook("vllm.renderers.online_renderer:OnlineRenderer.preprocess_chat",
+         "request messages default_template default_template_content_format default_template_kwargs "
+         "tool_dicts", Prompts.preprocess,
+         "A chat that brings its prompt's ids is never rendered, and still needs its template's profile."),
+    Hook(f"{_RENDERER}.render_messages_async", "messages params", Prompts.render,
+         "To edit a transcript and its rendering, on every API at once."),
+    Hook(f"{_RENDERER}.render_messages", "messages params", None,
+         "To render a short chat without waking vLLM's thread."),
+    Hook(f"{_RENDERER}.tokenize_prompt_async", "prompt params", Tokenizing.tokenize,
+         "To hand over ids in place of text, before the token budget is computed from them."),
+
+    # Admitting it
+    Hook(f"{_ENGINE}.add_request", "request_id prompt params reasoning_parser_kwargs", Admission.add_request,
+         "To add stop ids after the API's own caps, and to know when the engine has been sent a request."),
+    Hook(f"{_OUTPUTS}.add_request", "request prompt parent_req request_index queue", Admission.add_choice,
+         "To give each choice a `Reply` in place of its detokenizer."),
+    Hook("vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer.decode_next", "", None,
+         "To decode a token just as vLLM would."),
+
+    # Advancing it
+    Hook(f"{_OUTPUTS}.process_outputs", "engine_core_outputs engine_core_timestamp iteration_stats",
+         Outputs.process,
+         "To end one choice of an unstreamed request, and still have it counted: `generate` sees neither."),
+    Hook("vllm.parser.harmony:HarmonyParser.process_chunk", "token_ids", Harmony.process_chunk,
+         "To hide a stop from a reply that is built from its ids."),
+    Hook("vllm.parser.harmony:HarmonyParser.flush", "", Harmony.flush,
+         "The same, for its last message."),
+    Hook(f"{_CHAT}.chat_completion_stream_generator", "request result_generator", PlainStreams.stream,
+         "To write the middle of a plain stream more cheaply."),
+    Hook("vllm.entrypoints.serve.engine.protocol:OpenAIBaseModel.__log_extra_fields__", "", None,
+         "To spare a stream's chunks a check that is meant for requests."),
+    Hook("vllm.v1.metrics.stats:RequestStateStats", "", None,
+         "To spare every output a slow copy."),
+
+    # Aborting it
+    Hook(_ENGINE, "collect_stats logger_manager", None,
+         "To have vLLM count a reply that we cut."),
+    Hook(_OUTPUTS, "request_states", None,
+         "To find a choice from its output."),
+    Hook(f"{_OUTPUTS}.abort_requests", "request_ids internal", None,
+         "To drop a reply at once; `AsyncLLM.abort` does that only when it is awaited."),
+    Hook("vllm.v1.engine.core_client:AsyncMPClient.abort_requests_async", "request_ids", None,
+         "To free the engine of a reply that the output processor has finished already."),
+    Hook(f"{_ENGINE}.is_paused", "", None,
+         "To ping the engine's loop, for which this is the cheapest round trip."),
+    Hook(f"{_ENGINE}.abort", "request_id", Outputs.abort,
+         "To tell a request that vLLM gives up after an error from one that its operator aborts."),
+
+    # Finishing it
+    Hook(f"{_RESPONSES}.context:HarmonyContext.need_builtin_tool_call", "", Calls.is_due,
+         "vLLM runs a built-in tool whenever the last message is addressed to one, whatever ended it."),
+    Hook(f"{_RESPONSES}.context:ParsableContext.need_builtin_tool_call", "", Calls.is_due,
+         "The same, for other models than gpt-oss."),
+    Hook(f"{_RESPONSES}.context:HarmonyContext.call_tool", "", Calls.run,
+         "To abort a turn while a tool is running, when the engine has nothing of it."),
+    Hook(f"{_RESPONSES}.context:ParsableContext.call_tool", "", Calls.run,
+         "The same, for other models than gpt-oss."),
+    Hook(f"{_RESPONSES}.serving:emit_tool_action_events", "previous_item", Harmony.browser_events,
+         "It parses the arguments of a search that was cut, and would break the stream off."),
+    Hook("vllm.entrypoints.anthropic.serving:_to_anthropic_stop_reason",
+         "finish_reason stop_reason tool_used tool_complete", Chats.anthropic_stop_reason,
+         "It takes a call for finished if its arguments are JSON, which some parsers make of any fragment."),
+
+    # Committing it
+    Hook(f"{_CHAT}.chat_completion_full_generator", "request", Chats.complete,
+         "To see the reply as it was parsed for the client."),
+    Hook(f"{_CHAT}.chat_completion_stream_generator_raw", "request", Chats.stream,
+         "The same, and to commit before the last chunk."),
+    Hook(f"{_RESPONSES}.serving:OpenAIServingResponses.responses_full_generator", "request",
+         Responses.complete,
+         "The same. A stream ends through it too."),
+    Hook(f"{_RESPONSES}.serving:OpenAIServingResponses.responses_stream_generator", "request",
+         Responses.stream,
+         "To correct a stream's first and last events."),
+    Hook(f"{_RESPONSES}.utils:construct_chat_messages_with_tool_call", "", None,
+         "To turn a reply's items into messages just as vLLM will when they are resent."),
+
+    # The server's end
+    Hook(f"{_ENGINE}.shutdown", "timeout", Lifecycle.shutdown,
+         "To drain first: on SIGTERM vLLM stops the engine before any shutdown hook of the app runs."),
+    Hook("vllm.entrypoints.cli.serve:wait_for_completion_or_failure", "api_server_manager", Command.supervise,
+         "To tell the API processes that the engine has died, which only their parent sees."),
+    Hook(f"{_OUTPUTS}.propagate_error", "", None,
+         "To fail every stream then."),
+)
+# fmt: on
+
+
+def check(*instances: object) -> None:
+    """Raises `StartError` for a part that is missing. Attributes are looked for on `instances`."""
+    for hook in HOOKS:
+        try:
+            target = resolve_name(hook.target)
+        except (ImportError, AttributeError):
+            raise StartError(f"This vLLM has no {hook.target}, which Turnstile hooks into.") from None
+        for name in hook.reads.split():
+            if isinstance(target, type):
+                present = all(hasattr(one, name) for one in instances if isinstance(one, target))
+            else:
+                present = name in inspect.signature(target).parameters
+            if not present:
+                raise StartError(f"In this vLLM, {hook.target} has no `{name}`, which Turnstile needs.")
+
+
+def install(*parts: object, on: Sequence[object] = ()) -> None:
+    """Install the hooks whose handlers are methods of `parts`.
+
+    A method is replaced on those of `on` that are instances of its class, since a subclass may override
+    it. If there are none, it is replaced on the class.
+    """
+    for hook in HOOKS:
+        for part in parts:
+            if hook.handler and hook.handler in vars(type(part)).values():
+                module, _, path = hook.target.partition(":")
+                holder, _, name = path.rpartition(".")
+                owner = resolve_name(f"{module}:{holder}")
+                for patched in [one for one in on if holder and isinstance(one, owner)] or [owner]:
+                    setattr(patched, name, _hooked(getattr(patched, name), MethodType(hook.handler, part)))
+
+
+def _hooked(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    def always(*args: Any, **kwargs: Any) -> Any:
+        return handler(original, *args, **kwargs)
+
+    def in_a_turn(*args: Any, **kwargs: Any) -> Any:
+        turn = current_turn.get()
+        return handler(turn, original, *args, **kwargs) if turn else original(*args, **kwargs)
+
+    return update_wrapper(in_a_turn if "turn" in inspect.signature(handler).parameters else always, original)
