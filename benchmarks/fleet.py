@@ -7,15 +7,11 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from tests.support.checkpoint import write_checkpoint
-from tests.support.server import BIN, ROOT, SCRIPTED, Server
+from tests.support.server import SCRIPTED, Server
+from tests.support.stock import stock
 
 FLAGS = [*SCRIPTED, "--max-num-seqs", "256", "--max-num-batched-tokens", "131072"]
 STOCK, RUST, TURNSTILE = "stock", "rust", "turnstile"
-
-
-def platform():
-    """The CPU platform alone, under another name, so that vLLM runs here without the gateway."""
-    return "turnstile_cpu.platform.TorchCpuPlatform"
 
 
 @contextmanager
@@ -23,17 +19,7 @@ def fleet(*names, flags=(), **settings):
     with TemporaryDirectory() as temporary, ExitStack() as running:
         root = Path(temporary)
         model = write_checkpoint(root / "checkpoint", context=131072)
-        metadata = root / "bare_cpu-1.dist-info"
-        metadata.mkdir()
-        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: bare-cpu\nVersion: 1\n")
-        (metadata / "entry_points.txt").write_text(
-            f"[vllm.platform_plugins]\nbare_cpu = {__name__}:platform\n"
-        )
-        bare = {
-            "command": (BIN / "vllm", "serve"),
-            "VLLM_PLUGINS": "bare_cpu",
-            "PYTHONPATH": f"{ROOT}:{root}",
-        }
+        bare = stock(root)
         ways = {STOCK: bare, RUST: bare | {"VLLM_USE_RUST_FRONTEND": 1}, TURNSTILE: settings}
         servers = {}
         for name in names:

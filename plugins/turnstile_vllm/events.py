@@ -9,7 +9,6 @@ from typing import Any
 from openai.types.responses import ResponseErrorEvent
 from vllm.entrypoints.openai.responses.protocol import ResponseIncompleteEvent
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
-from vllm.exceptions import GenerationError
 
 from turnstile.errors import Failure, Refusal
 from turnstile.inflight.turn import Turn
@@ -71,13 +70,13 @@ def _says_it_ran(event: Any, call: Any) -> bool:
     return bool(event.type.endswith(("_call.interpreting", "_call.completed")) and event.item_id == call.id)
 
 
-def _as_refusal(turn: Turn, error: BaseException) -> Refusal:
+def _as_refusal(turn: Turn, error: Exception) -> Refusal:
     """With the status and the message that an unstreamed request would get."""
+    while isinstance(error, ExceptionGroup):  # From the sessions of built-in tools.
+        error = error.exceptions[0]
     if isinstance(error, Refusal):
         return error
-    if isinstance(error.__context__, GenerationError):  # vLLM fails to make an event of this one.
-        error = error.__context__
-    told = create_error_response(error).error  # type: ignore[arg-type]
+    told = create_error_response(error).error
     if told.code != HTTPStatus.INTERNAL_SERVER_ERROR:
         return Refusal(told.message, told.param, HTTPStatus(told.code))
     logger.error("Response %.200r failed.", turn.id, exc_info=error)

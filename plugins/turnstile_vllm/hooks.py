@@ -149,6 +149,9 @@ HOOKS = (
     Hook(f"{_RESPONSES}.serving:OpenAIServingResponses.responses_stream_generator", "request",
          Responses.stream,
          "To correct a stream's first and last events."),
+    Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._convert_generation_error_to_streaming_response", "",
+         Responses.generation_error,
+         "vLLM fails to make an event of an error in the engine, and loses its cause on the way."),
     Hook(f"{_RESPONSES}.utils:construct_chat_messages_with_tool_call", "", None,
          "To turn a reply's items into messages just as vLLM will when they are resent."),
 

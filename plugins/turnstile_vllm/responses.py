@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from openai.types.responses.response import IncompleteDetails
 from pydantic import BaseModel
@@ -13,6 +14,7 @@ from vllm.entrypoints.openai.responses.utils import (
     should_continue_final_message,
 )
 
+from turnstile.errors import Failure
 from turnstile.inflight.turn import Turn
 from turnstile.model import Model
 from turnstile.pacing import pause_if_many
@@ -84,6 +86,9 @@ class Responses:
             turn, stream(request, *args, **kwargs), begin, partial(self._last_is_cut, turn, request)
         )
 
+    def generation_error(self, turn: Turn, convert: Callable[..., str], error: Exception) -> NoReturn:
+        raise error
+
     def _last_is_cut(self, turn: Turn, request: ResponsesRequest, items: Sequence[Any]) -> bool:
         """A stop finishes a text, but not a tool call. Whatever else cuts a reply finishes neither."""
         if not items:
@@ -104,26 +109,30 @@ async def _in_background(
     events = await create(request, *args)
     if not isinstance(events, AsyncGenerator):
         return events
-    created = await anext(events)
-    if turn.refusal:
-        raise turn.refusal
     unheard: asyncio.Queue[Any] = asyncio.Queue()
 
     async def run() -> None:
+        # All of it is read here, because a built-in tool's session must end in the task that began it.
         try:
-            async for event in events:
-                if listening:
-                    unheard.put_nowait(event)
+            async with aclosing(events):
+                created = await anext(events)
+                if await turn.announce():
+                    unheard.put_nowait(created)
+                    async for event in events:
+                        if listening:
+                            unheard.put_nowait(event)
         finally:
             unheard.put_nowait(None)
 
-    async def listen() -> Events:
-        yield created
-        while event := await unheard.get():
+    async def listen(event: Any) -> Events:
+        while event:
             yield event
+            event = await unheard.get()
 
-    await turn.detach(run)
-    return listen() if listening else created.response
+    turn.detach(run())
+    if (created := await unheard.get()) is None:
+        raise turn.refusal or Failure()
+    return listen(created) if listening else created.response
 
 
 def _amend(turn: Turn, response: Any) -> None:

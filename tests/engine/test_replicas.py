@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import httpx
 import pytest
+import redis
 
 from tests.support.apis import ask, post, user
 from tests.support.live import ENDLESS, Running
@@ -59,6 +60,28 @@ def test_a_response_cancelled_from_elsewhere_comes_back_whole(replicas):
     running = Running(here, "responses", store=False)
     cancelled = there.openai().responses.cancel(running.entry()["id"])
     assert (cancelled.status, cancelled.output_text) == ("cancelled", running.answer.result().text)
+
+
+def test_a_cancel_reaches_a_retry_on_another_replica_and_spares_a_later_request(replicas):
+    here, there = replicas
+    first, retry = (Running(server, name="retried") for server in replicas)
+    first.entry()
+    retry.entry()
+    assert first.cancel().stop == "cancelled"
+    later = [Running(server, name="retried", max_tokens=50) for server in (here, there)]
+    assert retry.answer.result().stop == "cancelled"
+    assert [running.answer.result().tokens for running in later] == [50, 50]
+
+
+def test_a_post_that_cannot_be_read_is_logged_and_cancels_go_on(replicas, valkey):
+    here, there = replicas
+    running = Running(here)
+    running.entry()
+    with redis.Redis("127.0.0.1", valkey.port) as store:
+        store.hset("turnstile:cancels", "cancel_garbled", "not JSON")
+        eventually(lambda: "JSONDecodeError" in here.log)
+        assert running.cancel(there).stop == "cancelled"
+        store.hdel("turnstile:cancels", "cancel_garbled")
 
 
 def test_with_the_store_down_only_what_needs_it_fails_and_then_it_recovers(replicas, valkey, stream):

@@ -186,12 +186,18 @@ class Turn:
         """Take the id by which the client knows the reply, and on the Responses API its first state."""
         self.id, self.response = reply_id, response or self.response
 
-    async def detach(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Go on in the background. `work` reads the reply in the client's place, and the client polls."""
-        assert self.session is not None
-        assert self.response is not None
-        await self.session.announce(self.response)
-        self.worker = asyncio.create_task(work())
+    def detach(self, work: Coroutine[Any, Any, None]) -> None:
+        """Go on in the background, where `work` reads the reply in the client's place."""
+        self.worker = asyncio.create_task(work)
+
+    async def announce(self) -> bool:
+        """Let a background response be polled. False if it has failed instead, for `refusal`."""
+        if self.session and self.response and not self.refusal:
+            try:
+                await self.session.announce(self.response)
+            except Refusal as refusal:
+                await self.fail(refusal)
+        return not self.refusal
 
     # Admit
 

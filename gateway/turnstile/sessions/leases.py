@@ -17,6 +17,7 @@ class Lease:
         self._store = store
         self._ttl = ttl
         self._token = uuid4().bytes
+        self._claimed = False
         self._renewer: asyncio.Task[None] | None = None
 
     @property
@@ -31,12 +32,14 @@ class Lease:
 
     async def take(self) -> bool:
         claim = Change(self.place[0], put={self.place[1]: self._token}, ttl=self._ttl)
-        if taken := await self._store.write([claim], {self.place: None}):
+        self._claimed = True  # Already, because the write may land even if this is cancelled.
+        self._claimed = await self._store.write([claim], {self.place: None})
+        if self._claimed:
             self._renewer = asyncio.create_task(keep_running(self._renew))
-        return taken
+        return self._claimed
 
     async def give_up(self) -> None:
-        if self._renewer:
+        if self._claimed:
             self.forget()
             with suppress(Unavailable):  # Then it expires.
                 await self._store.write([self.release], self.proof)
@@ -44,7 +47,7 @@ class Lease:
     def forget(self) -> None:
         if self._renewer:
             self._renewer.cancel()
-        self._renewer = None
+        self._claimed, self._renewer = False, None
 
     async def _renew(self) -> None:
         while True:

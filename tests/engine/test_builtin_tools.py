@@ -1,0 +1,152 @@
+"""gpt-oss with real tool servers: a call that the model did not finish is never run."""
+
+import sys
+from contextlib import ExitStack
+from uuid import uuid4
+
+import pytest
+
+from tests.engine.test_harmony import SPECIAL, ids, write_tokenizer
+from tests.support.apis import ask, ended, post
+from tests.support.checkpoint import write_config
+from tests.support.live import ENDLESS, Running
+from tests.support.processes import Process, eventually, free_port, listening
+from tests.support.prompts import TOOLS
+from tests.support.script import say
+from tests.support.server import SCRIPTED, environment
+from tests.support.stock import side_by_side
+
+PYTHON = {"tools": [{"type": "code_interpreter", "container": {"type": "auto"}}], "max_tool_calls": 1}
+BROWSER = {"tools": [{"type": "web_search_preview"}], "max_tool_calls": 1}
+CODE = "<|channel|>analysis to=python<|message|>"
+
+
+@pytest.fixture(scope="module")
+def tools(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tools")
+    ports = {"python": free_port(), "browser": free_port()}
+    with ExitStack() as running:
+        for name, port in ports.items():
+            command = [sys.executable, "-m", "tests.support.tool_server", name, port]
+            process = running.enter_context(Process(command, folder / "tools.log", environment(folder)))
+        eventually(lambda: all(map(listening, ports.values())), 120)
+        process.addresses = ",".join(f"127.0.0.1:{port}" for port in ports.values())
+        yield process
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory, tools):
+    model = tmp_path_factory.mktemp("checkpoint")
+    write_tokenizer(model)
+    layers = {"num_local_experts": 0, "num_key_value_heads": 1, "layer_types": ["full_attention"]}
+    attention = {"sliding_window": None, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+    kind = {"model_type": "gpt_oss", "architectures": ["Qwen3ForCausalLM"], "vocab_size": SPECIAL.stop}
+    write_config(model, eos_token_id=ids("<|return|>", "<|call|>"), **kind, **layers, **attention)
+    flags = [*SCRIPTED, "--enable-auto-tool-choice", "--tool-call-parser", "openai"]
+    flags += ["--reasoning-parser", "openai_gptoss", "--tool-server", tools.addresses]
+    variables = {"VLLM_ENABLE_RESPONSES_API_STORE": 1, "VLLM_SERVER_DEV_MODE": 1}
+    with side_by_side(tmp_path_factory, *flags, model=model, **variables) as started:
+        yield started
+
+
+@pytest.fixture
+def ours(servers):
+    return servers[0]
+
+
+@pytest.fixture
+def word():
+    return uuid4().hex[:8]
+
+
+def ran(tools, word):
+    return f"ran {word}" in tools.log
+
+
+def says_a_call_finished(answer):
+    done = [event["item"] for event in answer.events if event.get("type") == "response.output_item.done"]
+    items = [*done, *answer.events[-1].get("response", answer.events[-1])["output"]]
+    return any(item["type"].endswith("_call") and item["status"] == "completed" for item in items) or any(
+        event.get("type", "").endswith("_call.completed") for event in answer.events
+    )
+
+
+@pytest.mark.parametrize("fields", [{}, {"stop": "<|call|>"}, {"stop_token_ids": ids("<|call|>")}])
+def test_a_finished_call_is_run(ours, tools, word, stream, fields):
+    answer = ask(ours, "responses", say(*ids(CODE, word, "<|call|>")), stream=stream, **PYTHON, **fields)
+    assert (ran(tools, word), answer.finish) == (True, "completed")
+
+
+def test_a_cancel_runs_nothing_as_on_stock(servers, tools, word):
+    for server in servers:
+        script = say(*ids(CODE, word), step_ms=5)
+        started = post(server, "responses", script, background=True, max_tokens=ENDLESS, **PYTHON).json()
+        server.given(script)
+        ask(server, "completions", say(), max_tokens=40)  # By now the code is half written.
+        assert server.http.post(f"/v1/responses/{started['id']}/cancel").json()["status"] == "cancelled"
+        assert (server.emitted(script) > len(script["say"]), ran(tools, word)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"max_tokens": 30}, "length"),
+        ({"max_tokens": ENDLESS, "max_time": 1}, "deadline"),
+        ({"stop": " two", "stop_in_reasoning": True}, "stop"),
+    ],
+)
+def test_nor_is_code_run_that_anything_else_has_cut(ours, tools, word, stream, fields, why):
+    script = say(*ids(CODE, word, " one two"), step_ms=5)
+    answer = ask(ours, "responses", script, stream=stream, **PYTHON, **fields)
+    assert (answer.finish, answer.stop) == ended("responses", why, " two")
+    assert (ran(tools, word), says_a_call_finished(answer)) == (False, False)
+
+
+@pytest.mark.parametrize("path", ["/abort_requests", "/pause?mode=abort"])
+def test_nor_code_that_vllm_has_aborted(ours, tools, word, stream, path):
+    running = Running(ours, "responses", *ids(CODE, word), stream=stream, **PYTHON)
+    running.entry(tokens=20)
+    ours.http.post(path, json={}).raise_for_status()
+    answer = running.answer.result()
+    ours.http.post("/resume").raise_for_status()
+    assert (answer.finish, answer.stop) == ("incomplete", "abort")
+    assert (ran(tools, word), says_a_call_finished(answer)) == (False, False)
+
+
+def test_a_search_that_was_cut_ends_the_response_without_an_error(ours, tools, word, stream):
+    call = ids('<|channel|>analysis to=browser.search<|message|>{"query": "', word)
+    running = Running(ours, "responses", *call, stream=stream, **BROWSER)
+    running.entry(tokens=len(call))
+    answer = running.cancel()
+    assert (answer.error, answer.finish, ran(tools, word)) == (None, "cancelled", False)
+
+
+def test_a_cancel_does_not_wait_for_a_running_tool(ours, tools, word, stream):
+    running = Running(ours, "responses", *ids(CODE, word, " sleep", "<|call|>"), stream=stream, **PYTHON)
+    eventually(lambda: ran(tools, word))
+    answer = running.cancel()
+    assert (answer.finish, answer.stop) == ended("responses", "cancelled")
+    assert ours.openai().responses.retrieve(answer.id).status == "cancelled"
+
+
+def test_a_background_response_with_a_tool_ends_without_an_error(ours, tools, word):
+    script = say(*ids(CODE, word, "<|call|>"))
+    answer = ask(ours, "responses", script, background=True, stream=True, **PYTHON)
+    assert (answer.error, answer.finish, ran(tools, word)) == (None, "completed", True)
+    refused = ask(ours, "responses", script, stream=True, logit_bias={"9999999": 1}, **PYTHON)
+    assert "9999999" in refused.error["message"]
+
+
+@pytest.mark.parametrize("why", ["stop", "length"])
+def test_a_function_call_that_was_cut_ends_alike_streamed_or_not(ours, chat_api, stream, why):
+    call = ids('<|channel|>commentary to=functions.look<|message|>{"word": "one', " two")
+    function = {"name": "look", "parameters": {"type": "object"}}
+    tools = {
+        "chat": TOOLS,
+        "responses": [{"type": "function", **function}],
+        "messages": [{"name": "look", "input_schema": function["parameters"]}],
+    }
+    fields = {"stop": "two"} if why == "stop" else {"max_tokens": len(call)}
+    answer = ask(ours, chat_api, say(*call, step_ms=5), stream=stream, tools=tools[chat_api], **fields)
+    assert (answer.finish, answer.stop) == ended(chat_api, why, "two")
+    assert chat_api != "responses" or not says_a_call_finished(answer)
