@@ -32,6 +32,7 @@ from turnstile_vllm.plain import PlainStreams
 from turnstile_vllm.prompts import Prompts, Templates
 from turnstile_vllm.reasoning import parsed_thoughts
 from turnstile_vllm.responses import Responses
+from turnstile_vllm.resuming import Parsers
 from turnstile_vllm.savings import save_on_every_token
 from turnstile_vllm.tokenizing import Tokenizing
 
@@ -109,7 +110,7 @@ async def _hook_turns(
     )
     parser = online.parser.reasoning_parser_cls if online.parser else None
     thoughts = harmony_thoughts if model.is_harmony else parsed_thoughts(llm, parser, model.vocabulary.added)
-    calls = Calls(online, eos)
+    calls, parsers = Calls(online, eos), Parsers(model.vocabulary.added)
 
     hooks.install(Prompts(online, gateway, templates, tokenizing), tokenizing, on=[online, llm.renderer])
     hooks.install(
@@ -117,8 +118,8 @@ async def _hook_turns(
         Outputs(llm.output_processor, engine, gateway.inflight),
         on=[llm, llm.output_processor],
     )
-    hooks.install(Chats(gateway, calls), on=[chat, state.anthropic_serving_messages])
-    hooks.install(Responses(model, calls), calls, on=[state.openai_serving_responses])
+    servings = [chat, state.anthropic_serving_messages, state.openai_serving_responses]
+    hooks.install(Chats(gateway, calls), Responses(model, calls), parsers, calls, on=servings)
     hooks.install(PlainStreams(chat), on=[chat])
     if model.is_harmony:
         hooks.install(Harmony())

@@ -18,7 +18,6 @@ from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Turn
 from turnstile.sessions.items import from_messages, to_messages
-from turnstile.sessions.session import Session
 from turnstile_vllm.calls import Calls, is_json
 from turnstile_vllm.messages import readable
 
@@ -40,23 +39,25 @@ class Chats:
     ) -> Any:
         if turn.session:
             try:
-                self._add_history(turn.session, request)
+                self._add_history(turn, request)
             except Refusal:
                 await self._gateway.engine.reject(request.kv_transfer_params, raw_request.headers)
                 raise
         return await create(request, raw_request)
 
-    def _add_history(self, session: Session, request: ChatCompletionRequest) -> None:
+    def _add_history(self, turn: Turn, request: ChatCompletionRequest) -> None:
         if request.echo:
             raise Refusal("`echo` would put the question into the stored reply.", "echo")
         if request.continue_final_message and self._gateway.model.is_harmony:
             raise Refusal("This model cannot continue a reply.", "continue_final_message")
         new: list[Any] = readable(request.messages)
-        session.take(from_messages(new), "messages", continues=request.continue_final_message)
-        history: list[Any] = to_messages(session.history)
+        continues, from_text = request.continue_final_message, self._gateway.model.has_text_template
+        stored = turn.recall(from_messages(new), "messages", continues=continues, from_text=from_text)
+        history: list[Any] = to_messages(stored)
         request.messages = [*history, *new]
-        if request.continue_final_message:
-            request.add_generation_prompt = False
+        if continues:
+            resumes = turn.continuation is not None  # Then the reply's text follows a generation prompt.
+            request.continue_final_message, request.add_generation_prompt = not resumes, resumes
 
     def error_response(self, respond: Callable[..., ErrorResponse], error: Exception) -> ErrorResponse:
         if isinstance(error, Refusal):
@@ -83,11 +84,9 @@ class Chats:
 
     def _drop_cut_call(self, turn: Turn, request: ChatCompletionRequest, told: Any) -> None:
         """Where arguments are an object and not a text, a fragment of them cannot be told at all."""
-        calls = told.message.tool_calls
-        is_fragment = calls and not is_json(calls[-1].function.arguments)
-        if is_fragment and self._calls.last_is_cut(turn.choices[told.index], request, len(calls)):
-            self._with_cut_calls.add(turn)
-            calls.pop()
+        calls = [call.function.arguments for call in told.message.tool_calls]
+        if calls and not is_json(calls[-1]) and self._tell_if_cut(turn, request, told, calls):
+            told.message.tool_calls.pop()
 
     def stream(
         self,
@@ -126,15 +125,21 @@ class Chats:
     async def _finish(
         self, turn: Turn, request: ChatCompletionRequest, told: Any, message: dict[str, Any]
     ) -> None:
-        """Correct how a choice is `told` to have ended, and commit its `message`."""
-        choice, items = turn.choices[told.index], None
-        if (calls := message.get("tool_calls")) and self._calls.last_is_cut(choice, request, len(calls)):
+        """Commit the `message` of a choice, as the client is `told` it."""
+        calls = [call["function"]["arguments"] for call in message.get("tool_calls") or ()]
+        items = None
+        if calls and self._tell_if_cut(turn, request, told, calls):
+            items = from_messages([message])
+            items[-1]["status"] = "incomplete"
+        await turn.commit(turn.choices[told.index], [message], items)
+
+    def _tell_if_cut(self, turn: Turn, request: ChatCompletionRequest, told: Any, calls: list[str]) -> bool:
+        """Whether the last of `calls` was cut. If so, the client is not told to run them."""
+        if cut := self._calls.last_is_cut(turn, turn.choices[told.index], request, calls):
             self._with_cut_calls.add(turn)
             if told.finish_reason == "tool_calls":
                 told.finish_reason = "stop"
-            items = from_messages([message])
-            items[-1]["status"] = "incomplete"
-        await turn.commit(choice, [message], items)
+        return cut
 
     def anthropic_stop_reason(
         self, turn: Turn, convert: Callable[..., Any], *reasons: Any, tool_used: bool, tool_complete: bool

@@ -28,6 +28,7 @@ from turnstile_vllm.outputs import Outputs
 from turnstile_vllm.plain import PlainStreams
 from turnstile_vllm.prompts import Prompts
 from turnstile_vllm.responses import Responses
+from turnstile_vllm.resuming import Parsers
 from turnstile_vllm.tokenizing import Tokenizing
 
 
@@ -98,6 +99,10 @@ HOOKS = (
     Hook(f"{_OUTPUTS}.process_outputs", "engine_core_outputs engine_core_timestamp iteration_stats",
          Outputs.process,
          "To end one choice of an unstreamed request, and still have it counted: `generate` sees neither."),
+    Hook(f"{_CHAT}._make_parser", "", Parsers.make,
+         "To have a cut reply parsed from its start when it is continued."),
+    Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._make_response_parser", "", Parsers.make,
+         "The same."),
     Hook("vllm.parser.harmony:HarmonyParser.process_chunk", "token_ids", Harmony.process_chunk,
          "To hide a stop from a reply that is built from its ids."),
     Hook("vllm.parser.harmony:HarmonyParser.flush", "", Harmony.flush,

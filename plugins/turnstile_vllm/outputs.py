@@ -90,7 +90,7 @@ class Outputs:
         """vLLM aborts a request from within that request only when it has given it up."""
         # The id is compared because the garbage collector may close another request's generator here.
         if any(choice.engine_group == request_id for choice in turn.unfinished):
-            turn.abort(Cause.ERROR)
+            await turn.fail()
         await abort(request_id, **how)
 
 

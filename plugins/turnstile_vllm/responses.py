@@ -23,6 +23,8 @@ from turnstile.stops.endings import Cause
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.events import Events, corrected
 
+_UNFINISHED = ("in_progress", "incomplete")
+
 
 class Responses:
     def __init__(self, model: Model, calls: Calls) -> None:
@@ -38,11 +40,17 @@ class Responses:
         if session := turn.session:
             await pause_if_many(request.input)
             inputs = _input_items(request)
-            last: Any = inputs or session.history
-            continues = should_continue_final_message(last) and not self._model.is_harmony
-            session.take(inputs, "input", continues=continues)
-            if session.history:
-                request.input = _as_input([*session.history, *inputs])
+            if inputs:
+                last: Any = inputs
+                continues = should_continue_final_message(last)
+            else:
+                continues = bool(session.history) and session.history[-1].get("status") in _UNFINISHED
+            continues = continues and not self._model.is_harmony
+            history = turn.recall(
+                inputs, "input", continues=continues, from_text=self._model.has_text_template
+            )
+            if history:
+                request.input = _as_input([*history, *inputs])
         await pause_if_many(request.input)
         if turn.options.storage.background:
             return await _in_background(turn, create, request, *args)
@@ -95,9 +103,9 @@ class Responses:
             return False
         choice = turn.choices[-1]
         if items[-1].type.endswith("_call"):
-            return self._calls.last_is_cut(
-                choice, request, sum(item.type.endswith("_call") for item in items)
-            )
+            calls = [item for item in items if item.type.endswith("_call")]
+            arguments = [call.arguments if call.type == "function_call" else None for call in calls]
+            return self._calls.last_is_cut(turn, choice, request, arguments)
         return not (choice.ending and choice.ending.cause in (Cause.END_OF_TURN, Cause.STOP))
 
 

@@ -102,6 +102,16 @@ def test_nor_is_code_run_that_anything_else_has_cut(ours, tools, word, stream, f
     assert (ran(tools, word), says_a_call_finished(answer)) == (False, False)
 
 
+def test_nor_cut_code_that_follows_a_whole_call(ours, tools, word, stream):
+    whole = "<|channel|>commentary to=functions.look<|message|>{}<|end|><|start|>assistant"
+    fields = {"stop": " two", "stop_in_reasoning": True, "max_tool_calls": 1}
+    offered = [*PYTHON["tools"], {"type": "function", "name": "look", "parameters": {"type": "object"}}]
+    answer = ask(
+        ours, "responses", say(*ids(whole, CODE, word, " two")), stream=stream, tools=offered, **fields
+    )
+    assert (answer.stop, ran(tools, word)) == (" two", False)
+
+
 @pytest.mark.parametrize("path", ["/abort_requests", "/pause?mode=abort"])
 def test_nor_code_that_vllm_has_aborted(ours, tools, word, stream, path):
     running = Running(ours, "responses", *ids(CODE, word), stream=stream, **PYTHON)
@@ -135,6 +145,13 @@ def test_a_background_response_with_a_tool_ends_without_an_error(ours, tools, wo
     assert (answer.error, answer.finish, ran(tools, word)) == (None, "completed", True)
     refused = ask(ours, "responses", script, stream=True, logit_bias={"9999999": 1}, **PYTHON)
     assert "9999999" in refused.error["message"]
+
+
+def test_a_message_whose_only_call_a_stop_token_has_cut_asks_for_no_tool(ours, stream):
+    script = say(*ids('<|channel|>commentary to=functions.look<|message|>{"word": "one', " two"))
+    offered = [{"name": "look", "input_schema": {"type": "object"}}]
+    answer = ask(ours, "messages", script, stream=stream, tools=offered, stop_token_ids=ids(" two"))
+    assert answer.finish == "end_turn"
 
 
 @pytest.mark.parametrize("why", ["stop", "length"])

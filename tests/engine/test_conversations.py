@@ -123,10 +123,10 @@ def test_a_stopped_turn_is_kept_as_seen_and_can_be_continued(
     assert prompt_for(server, [user("R")], conversation=conversation) == prompt_ids(whole)
 
 
-def test_a_turn_cancelled_before_its_first_token_still_has_a_reply(server, conversation, stored_api, stream):
+def test_a_turn_cut_before_its_first_token_leaves_only_its_question(server, conversation, stored_api, stream):
     ask(server, stored_api, say(step_ms=200), stream=stream, conversation=conversation, max_time=1e-6)
     given = prompt_for(server, [user("R")], conversation=conversation)
-    assert given == prompt_ids([user("Hello"), assistant(""), user("R")])
+    assert given == prompt_ids([user("Hello"), user("R")])
 
 
 def test_a_turn_that_failed_or_lost_its_client_is_not_stored(

@@ -43,6 +43,8 @@ def servers(tmp_path_factory):
     flags += ["--kv-transfer-config", json.dumps(CONNECTOR)]
     with side_by_side(tmp_path_factory, *flags, VLLM_SERVER_DEV_MODE=1) as started:
         yield started
+        eventually(lambda: not started[0].http.get("/v1/requests").json()["data"])
+        assert not re.search("neither a commit|with no ending|A task failed", started[0].log)
 
 
 @pytest.fixture
@@ -219,6 +221,11 @@ def test_the_prefill_legs_budget_beats_max_new_tokens_as_on_stock(servers, api):
     assert [re.search(r'"(?:completion|output)_tokens":(\d+)', body)[1] for body in bodies] == ["1", "1"]
 
 
+def test_it_beats_the_callers_other_native_spelling_too(ours):
+    fields = {"max_tokens": 1, "max_completion_tokens": 50, "kv_transfer_params": PREFILL}
+    assert ask(ours, "chat", say(), **fields).tokens == 1
+
+
 def test_both_legs_drop_the_same_turns(ours):
     long = [message for turn in range(13) for message in (user(f"{turn} " + "word " * 600), assistant("A"))]
     legs = [
@@ -323,8 +330,3 @@ def test_a_streamed_or_background_response_gives_the_cause_that_stock_gives_unst
 def test_a_failure_in_the_engine_is_not_blamed_on_the_caller(server):
     answer = ask(server, "responses", say("A", POISON), stream=True)
     assert (answer.error["code"], answer.finish) == ("server_error", None)
-
-
-def test_no_turn_was_lost_on_the_way(ours):
-    eventually(lambda: not ours.http.get("/v1/requests").json()["data"])
-    assert not re.search("neither a commit|with no ending|A task failed", ours.log)

@@ -16,7 +16,7 @@ from turnstile.stops.endings import Cause
 
 
 class Connection:
-    """Stands between the server and the app, as the app's `receive` and `send`."""
+    """Stands between the server and the app, as the app's `receive` and `send`. It reads no `scope`."""
 
     def __init__(self, gateway: Gateway, turn: Turn, scope: Scope, receive: Receive, send: Send) -> None:
         self._gateway = gateway

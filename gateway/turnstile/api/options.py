@@ -162,7 +162,7 @@ def _settle_budget(body: Body, api: Api, *, least: bool) -> int | None:
     setting the spelling that it knows to 1, and leaves the caller's beside it.
     """
     known = api.row.budget
-    given = [(name, body[name]) for name in known if body.get(name) is not None][:1]
+    given = [(name, body[name]) for name in known if body.get(name) is not None][: None if least else 1]
     given += [
         (name, budget)
         for name in _BUDGETS

@@ -12,7 +12,7 @@ A turn has one choice for each reply that the engine generates. The rules:
 
 4. A turn that failed, or whose client hung up, is *discarded*. Nothing of it joins a history, because its
    client will retry and would otherwise find the turn there twice. A background response has no client to
-   lose.
+   lose, once it has been announced.
 
 5. A stored turn is committed in one write, before its last chunk is sent. Once that write has begun, only
    its failure can change the outcome. A client is never told that a turn was stored unless it was.
@@ -41,6 +41,7 @@ from turnstile.history.notes import Note, note_of
 from turnstile.history.policy import Fallback, Policy, Tokens
 from turnstile.history.profile import Profile
 from turnstile.history.prompt import Memory, Prompt, build, repair
+from turnstile.history.resuming import resume
 from turnstile.history.template import Template
 from turnstile.history.transcript import reply_keys
 from turnstile.history.truncation import Window
@@ -48,6 +49,7 @@ from turnstile.inflight.engine import Choice, Engine, NoEngine
 from turnstile.inflight.options import Options, downgrade
 from turnstile.pacing import wait_in_line
 from turnstile.sessions.codec import folder_of
+from turnstile.sessions.continuation import Continuation, as_message, without_empty_replies
 from turnstile.sessions.items import Item, from_messages
 from turnstile.sessions.responses import failed
 from turnstile.sessions.session import Session, Sessions
@@ -116,6 +118,7 @@ class Turn:
         self._engine: Engine = NoEngine()
         self._deadline: asyncio.TimerHandle | None = None
         self._interrupt = asyncio.Event()
+        self._announced = False
         self._finished = 0
         self._reported: set[Cause] = set()
 
@@ -132,6 +135,10 @@ class Turn:
     def dropped_turns(self) -> int | None:
         """How many turns truncation left out, if it was asked for."""
         return self.prompt.dropped if self.prompt and self.options.truncate else None
+
+    @property
+    def continuation(self) -> Continuation | None:
+        return self.session.continuation if self.session else None
 
     def _move(self, event: _Event) -> bool:
         """False if the event has come too late."""
@@ -156,6 +163,18 @@ class Turn:
 
     # Build the prompt
 
+    def recall(self, inputs: Sequence[Item], field: str, *, continues: bool, from_text: bool) -> list[Item]:
+        """Take the request's own items, and return the stored ones that go before them in the prompt.
+
+        If it `continues` and has no items, a cut reply at the end becomes the `continuation`.
+        """
+        assert self.session is not None
+        self.session.take(inputs, field, continues=continues)
+        if continues and not inputs:
+            self.session.resume(from_text=from_text)
+        sampled = self.options.policy.tokens is Tokens.SAMPLED  # Which promises to keep every thought.
+        return without_empty_replies(self.session.history, keep_thoughts=sampled)
+
     async def build_prompt(
         self,
         messages: Sequence[Message],
@@ -175,7 +194,14 @@ class Turn:
             notebook = self.session.notebook if self.session else sessions.notebook()
             scope = folder_of("scope", self.owner or "", self.options.model)
             self.memory = Memory(notebook, scope, template.fingerprint)
-        self.prompt = await build(self.transcript, policy, profile, template, self.memory, window)
+
+        async def under_policy(messages: Sequence[Message], template: Template) -> Prompt:
+            return await build(messages, policy, profile, template, self.memory, window)
+
+        if (cut := self.continuation) and cut.text:
+            self.prompt = await resume(under_policy, self.transcript, template, cut.message, cut.text)
+        else:
+            self.prompt = await under_policy(self.transcript, template)
         if self.api.row.generates:
             metrics.markers_repaired.inc(repaired)
             if self.prompt.fallback:
@@ -191,13 +217,14 @@ class Turn:
         self.worker = asyncio.create_task(work)
 
     async def announce(self) -> bool:
-        """Let a background response be polled. False if it has failed instead, for `refusal`."""
+        """Let a background response be polled. False if it has failed, or its client has left, instead."""
         if self.session and self.response and not self.refusal:
             try:
                 await self.session.announce(self.response)
             except Refusal as refusal:
                 await self.fail(refusal)
-        return not self.refusal
+        self._announced = self._state is not _State.DISCARDED
+        return self._announced
 
     # Admit
 
@@ -244,12 +271,12 @@ class Turn:
 
     def abort(self, cause: Cause) -> None:
         """End the reply now. A stalled reader is no reason to end a background response."""
-        if self.cancellable and not (self.worker and cause is Cause.STALLED) and self._move("abort"):
+        if self.cancellable and not (self._announced and cause is Cause.STALLED) and self._move("abort"):
             self._cut(cause)
 
     def hang_up(self, cause: Cause = Cause.DISCONNECT) -> None:
         """The client has left, or has been dropped for not reading."""
-        if not self.worker and self._move("hang_up"):
+        if not self._announced and self._move("hang_up"):
             self.client_gone = True
             self._cut(cause)
 
@@ -344,16 +371,22 @@ class Turn:
             raise Failure
         if self.options.storage.read_only:
             return
-        noted = self._note(choice, reply)
         if self.session:
             if not self._move("commit"):
                 raise self.refusal or Failure()
             outputs = list(items or from_messages(reply))
-            if choice.ending.cause not in (Cause.END_OF_TURN, Cause.STOP):
+            finished = choice.ending.cause in (Cause.END_OF_TURN, Cause.STOP)
+            is_cut = not finished or outputs[-1].get("status") == "incomplete"
+            text = choice.reply.text(choice.reply.before_stop()) if is_cut else ""
+            if earlier := self.continuation:
+                outputs, text = earlier.whole(outputs), earlier.text + text
+                reply = [as_message(outputs)]
+            if is_cut:
                 outputs[-1] = {**outputs[-1], "status": "incomplete"}
-            await self.session.commit(outputs, noted, response)
+            cut = text if is_cut and self.profile and len(self.choices) == 1 else None
+            await self.session.commit(outputs, self._note(choice, reply), response, cut)
             self._move("stored")
-        elif noted and self.memory:
+        elif self.memory and (noted := self._note(choice, reply)):
             with suppress(Unavailable):  # The reply is sound; the next turn will fall back, and be counted.
                 await self.memory.notes.write(*noted)
 

@@ -1,7 +1,8 @@
 """Conversations. Each is one folder:
 
     head       the API object, how many entries there are, their size, and an edition
-    turn:N     the items that one turn or one call added, and the response that holds a copy of them
+    turn:N     the items that one turn or one call added, and the response that holds a copy of them;
+               for a reply that was cut or continued, what `Entry` needs to go on with it
     note:N     with `ids:N`, that turn's note
 
 Entries are only appended, unless an item is deleted, which starts a new edition. So a process that
@@ -146,15 +147,15 @@ class Conversations:
         """Also deletes the response that holds the item, and the notes from there on, which spell it out."""
         async with self._editing(owner, conversation_id) as (conversation, lease):
             head, entries = conversation.head, conversation.entries
-            holders = [
-                n for n, entry in enumerate(entries) if any(item["id"] == item_id for item in entry.items)
-            ]
+            put, gone = {}, {item_id}
+            holders: list[int] = []
+            for n, entry in reversed(list(enumerate(entries))):
+                if len(kept := [item for item in entry.items if item["id"] not in gone]) < len(entry.items):
+                    put[f"turn:{n}"] = Entry.encode(kept)
+                    holders.insert(0, n)
+                    gone.update(entry.replaces)  # A cut reply that this one replaced spells the item out too.
             if not holders:
                 raise NotFound("item")
-            put = {
-                f"turn:{n}": Entry.encode([item for item in entries[n].items if item["id"] != item_id])
-                for n in holders
-            }
             notes = [f"{kind}:{n}" for n in range(holders[0], head.entries) for kind in ("note", "ids")]
             size = head.size - sum(entries[n].size for n in holders) + sum(map(len, put.values()))
             change = Change(conversation.folder, remove=notes, put=put)

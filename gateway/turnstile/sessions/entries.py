@@ -22,19 +22,35 @@ class Entry:
     """The folder of a stored response that holds a copy of the items."""
     note: StoredNote | None
     size: int
+    cut: tuple[str, int] | None = None
+    """Of a reply that was cut: its text as the model wrote it, and how many items it has."""
+    replaces: Sequence[str] = ()
+    """The ids of a cut reply's items, if these items are that reply made longer."""
 
     @staticmethod
-    def encode(items: Sequence[Item], response: str | None = None) -> bytes:
-        return encode({"items": items, "response": response})
+    def encode(
+        items: Sequence[Item],
+        response: str | None = None,
+        cut: tuple[str, int] | None = None,
+        replaces: Sequence[str] = (),
+    ) -> bytes:
+        rare = {name: value for name, value in (("cut", cut), ("replaces", replaces)) if value}
+        return encode({"items": items, "response": response, **rare})
 
     @classmethod
     def decode(cls, turn: bytes, note: bytes | None) -> "Entry":
-        value = decode(turn)
-        return cls(value["items"], value["response"], StoredNote.decode(note) if note else None, len(turn))
+        value, stored_note = decode(turn), StoredNote.decode(note) if note else None
+        rare = value.get("cut"), value.get("replaces", ())
+        return cls(value["items"], value["response"], stored_note, len(turn), *rare)
 
 
 def items_of(entries: Iterable[Entry]) -> list[Item]:
-    return joined(item for entry in entries for item in entry.items)
+    items: list[Item] = []
+    for entry in entries:
+        while items and items[-1]["id"] in entry.replaces:
+            items.pop()
+        items += entry.items
+    return joined(items)
 
 
 def check_size(size: int, settings: Settings, field: str) -> None:

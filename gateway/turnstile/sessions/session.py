@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
 from turnstile.errors import NotFound, Refusal, Unavailable
 from turnstile.history.notes import Note
+from turnstile.sessions.continuation import Continuation, empty_reply
 from turnstile.sessions.conversations import Conversation, Conversations
 from turnstile.sessions.entries import Entry, check_size, items_of
 from turnstile.sessions.items import Item
@@ -56,7 +58,10 @@ class Session:
     def __init__(self, sessions: Sessions, owner: str, storage: Storage) -> None:
         self.storage = storage
         self.history: list[Item] = []
+        self.continuation: Continuation | None = None
+        """The cut reply that this turn goes on with."""
         self.notebook = sessions.notebook()
+        self._cut: tuple[str, int] | None = None
         self._sessions = sessions
         self._owner = owner
         self._size = 0
@@ -90,6 +95,7 @@ class Session:
         else:
             await sessions.store.read([("probe", "probe")])  # Better a 503 now than after the reply.
         self.history = items_of(entries)
+        self._cut = entries[-1].cut if entries else None
         self._size = sum(entry.size for entry in entries)
         if storage.conversation or storage.previous_response_id:
             self.notebook = sessions.notebook(entries)
@@ -102,6 +108,16 @@ class Session:
                 f"The conversation would pass this server's limit of {limit} items; start a new one.", field
             )
         self._inputs, self._continues = inputs, continues
+
+    def resume(self, *, from_text: bool) -> None:
+        """Take a cut reply off the end of the history, to go on with it.
+
+        Unless that can be done `from_text`, it is left to the template. An empty one is begun afresh.
+        """
+        text, count = self._cut if self._cut and from_text else ("", empty_reply(self.history))
+        if count:
+            self.continuation = Continuation(text, self.history[-count:])
+            del self.history[-count:]
 
     async def announce(self, response: Mapping[str, Any]) -> None:
         """Let a background response be polled while it runs."""
@@ -129,15 +145,22 @@ class Session:
         outputs: Sequence[Item],
         noted: tuple[str, Note, list[int]] | None,
         response: Mapping[str, Any] | None = None,
+        cut: str | None = None,
     ) -> None:
-        """Store the whole turn in one write. `noted` is its key, its note and its ids."""
-        sessions, storage = self._sessions, self.storage
-        items = [*self._inputs, *self._joining(outputs)]
+        """Store the whole turn in one write. `noted` is its key, its note and its ids.
+
+        `cut` is what the model wrote, if that was cut. With a `continuation`, `outputs` are the whole reply.
+        """
+        sessions, storage, earlier = self._sessions, self.storage, self.continuation
+        added, replaces = earlier.stored(outputs) if earlier else (self._joining(outputs), ())
+        # A reply that went on from its caller's opening words did not follow a generation prompt.
+        resumable = None if cut is None or (self._continues and not earlier) else (cut, len(outputs))
+        entry = partial(Entry.encode, [*self._inputs, *added], cut=resumable, replaces=replaces)
         changes, folder = [], None
         if response and storage.store:
             folder = sessions.responses.folder(self._owner, response["id"])
             link = replace(self._link, inputs=len(self._inputs))
-            turn = {"turn": Entry.encode(items)}
+            turn = {"turn": entry()}
             if noted:
                 turn |= self.notebook.entries(*noted, folder, f":{link.version}")
                 if not (storage.conversation or storage.previous_response_id):
@@ -153,9 +176,7 @@ class Session:
             suffix = f":{conversation.head.entries}"
             notes = self.notebook.entries(*noted, conversation.folder, suffix) if noted else {}
             with suppress(NotFound):  # Deleted while the turn ran, so its owner wants nothing of it kept.
-                await sessions.conversations.append(
-                    conversation, lease, Entry.encode(items, folder), notes, *changes
-                )
+                await sessions.conversations.append(conversation, lease, entry(folder), notes, *changes)
         elif changes and not await sessions.store.write(
             changes, self._running.proof if self._running else None
         ):

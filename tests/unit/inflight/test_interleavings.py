@@ -198,11 +198,7 @@ class Turns(RuleBasedStateMachine):
                 told = response.get("text")  # Its client learns the outcome by polling.
                 assert response == request.turn.response or told is None
             assert request.status or request.left.is_set()
-            if (
-                told is None
-                and request.left.is_set()
-                and (storage.background or request in self.left_while_committing)
-            ):
+            if told is None and request.left.is_set() and request in self.left_while_committing:
                 continue  # It was told nothing, and the write may have landed or not.
             assert (response or {}).get("text") == (told if storage.store else None)
             text, item = history.get(request.question, (None, None))

@@ -1,0 +1,103 @@
+"""Going on with a stored reply that was cut.
+
+A template cannot write half a thought or half a tool call, so a cut reply is stored with its text as the
+model wrote it. To continue it, that text follows the same prompt as before. vLLM's parser is then given the
+reply from its start, the client is sent only what it lacks, and the whole reply replaces the cut one.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from turnstile.history.messages import Message, text_of
+from turnstile.sessions.items import Item, from_messages, to_messages
+
+
+class Growing:
+    """The reasoning or the content of a reply that is being parsed again from its start."""
+
+    def __init__(self, sent: str) -> None:
+        self.sent = sent
+        self.parsed: str | None = None
+
+    def add(self, text: str | None) -> str | None:
+        """Take the parser's next piece, and return what the client does not have of it."""
+        before = self.parsed or ""
+        self.parsed = before + (text or "")
+        # A parser may strip a whole reply and not a streamed one, so leading white space is not compared.
+        sent, parsed = self.sent.lstrip(), self.parsed.lstrip()
+        if not sent or len(before.lstrip()) >= len(sent):
+            return text
+        shared = sum(takewhile(bool, map(str.__eq__, sent, parsed)))
+        known = len(self.parsed) - len(parsed) + shared
+        return self.parsed[max(known, len(before)) :] or None
+
+    def whole(self, added: str) -> str:
+        return self.sent + added if self.parsed is None else self.parsed
+
+
+class Continuation:
+    def __init__(self, text: str, items: Sequence[Item]) -> None:
+        """`text` is the reply so far as the model wrote it, and `items` are what its client was sent."""
+        self.text = text
+        self.items = items
+        self.message = as_message(items)
+        self.reasoning = Growing(self.message["reasoning"])
+        self.content = Growing(self.message["content"])
+        self.whole_calls = [call for call in _calls(items) if call.get("status") != "incomplete"]
+        """A call that was cut is sent again, from its start."""
+
+    def whole(self, outputs: Sequence[Item]) -> list[Item]:
+        """The reply from its start, given the `outputs` of this turn. Its text keeps the ids that it had."""
+        added = as_message(outputs)
+        earlier = _calls(self.items) if self.content.parsed is None else self.whole_calls
+        calls = [*earlier, *_calls(outputs)]
+        reasoning, content = self.reasoning.whole(added["reasoning"]), self.content.whole(added["content"])
+        texts = from_messages([{"role": "assistant", "reasoning": reasoning, "content": content}])
+        if calls and not content:
+            texts.pop()
+        ids = {item["type"]: item["id"] for item in (*outputs, *self.items)}
+        return [*({**item, "id": ids.get(item["type"], item["id"])} for item in texts), *calls]
+
+    def stored(self, whole: Sequence[Item]) -> tuple[Sequence[Item], Sequence[str]]:
+        """What to store of the `whole` reply, and the ids that it replaces. Mere text is only appended."""
+        had, text = self.content.sent, text_of(whole[0])
+        if all(item["type"] == "message" for item in (*self.items, *whole)) and text.startswith(had):
+            (rest,) = from_messages([{"role": "assistant", "content": text[len(had) :]}])
+            return [{**whole[0], "content": rest["content"]}], ()
+        return whole, [item["id"] for item in self.items]
+
+
+def as_message(reply: Iterable[Item]) -> Message:
+    messages = to_messages(
+        item for item in reply if item["type"] in ("message", "reasoning", "function_call")
+    )
+    return {
+        "role": "assistant",
+        "content": "".join(map(text_of, messages)),
+        "reasoning": "".join(message.get("reasoning", "") for message in messages),
+        "tool_calls": [call for message in messages for call in message.get("tool_calls", ())],
+    }
+
+
+def without_empty_replies(items: Iterable[Item], *, keep_thoughts: bool) -> list[Item]:
+    """A reply that was cut before it said anything would be an empty turn, which models imitate."""
+    kept: list[Item] = []
+    for item in items:
+        kept.append(item)
+        length = empty_reply(kept)
+        if length and not (keep_thoughts and kept[-length]["type"] == "reasoning"):
+            del kept[-length:]
+    return kept
+
+
+def empty_reply(items: Sequence[Item]) -> int:
+    """How many items at the end are a reply that was cut before its answer began."""
+    if not items or items[-1].get("status") != "incomplete":
+        return 0
+    if items[-1].get("role") == "assistant" and not text_of(items[-1]).strip():
+        return 2 if len(items) > 1 and items[-2]["type"] == "reasoning" else 1
+    return int(items[-1]["type"] == "reasoning")
+
+
+def _calls(items: Iterable[Item]) -> list[Item]:
+    return [item for item in items if item["type"].endswith("_call")]
