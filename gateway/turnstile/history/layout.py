@@ -1,43 +1,25 @@
 """How a template lays out the end of a reply, found by rendering short conversations.
 
-A *marker* is a control token, or text that is plainly meant as one. What follows a reply is
+What follows a reply is
 
     a terminator, then the next turn's opener    ChatML    <|im_end|>\\n<|im_start|>user\\n
     only the opener                              GLM       <|user|>\\n
     plain text                                   Alpaca    \\n\\n### Instruction:\\n
 
 The model stops with the terminator where there is one, and otherwise by opening the next turn.
+But a marker that can also stand inside a reply is no stop, because it would cut such replies short.
 """
 
-import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
-from turnstile.history.messages import Message
+from turnstile.history.markers import Interior, find_markers, markers_in, read_interior
+from turnstile.history.scenes import ASK, ASK_2, ASK_3, CALL_2, REPLY, REPLY_2, Stage, chat, shared_start
 from turnstile.history.template import Probe
 from turnstile.vocabulary import Vocabulary
 
-_MARKER_SHAPES = (r"<+[^<>\s]+>+", r"\[+/?[A-Z_]+\]+")
-
-_ASK, _REPLY, _ASK_2, _REPLY_2, _ASK_3 = "Qzask", "Qzreply", "Qzagain", "Qzanswer", "Qzthird"
-_CALL, _CALL_2, _RESULT = "Qzfirstcall", "Qzlastcall", "Qzresult"
-
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": "look",
-            "description": "Looks a word up.",
-            "parameters": {
-                "type": "object",
-                "properties": {"word": {"type": "string", "description": "The word."}},
-                "required": ["word"],
-            },
-        },
-    }
-]
+__all__ = ["Layout", "chat", "read_layout"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,26 +32,29 @@ class Layout:
     """The last marker in the closer, if it has one."""
     markers: tuple[str, ...] = ()
     """Every marker in the closer."""
-
-
-def chat(*texts: str) -> list[Message]:
-    """A conversation in which the user and the assistant take turns."""
-    return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
+    false_stops: tuple[str, ...] = ()
+    """What would be among the stops, if it did not also stand inside replies."""
 
 
 async def read_layout(probe: Probe, vocabulary: Vocabulary, eos: Collection[str]) -> Layout | None:
     """None if the template cannot render a plain conversation with its replies."""
-    ongoing = await probe(chat(_ASK, _REPLY, _ASK_2, _REPLY_2, _ASK_3), prompt=True) or ""
-    finished = await probe(chat(_ASK, _REPLY), prompt=False) or ""
-    words = re.split("|".join((_ASK, _REPLY, _ASK_2, _REPLY_2, _ASK_3)), ongoing)
-    if len(words) != 6:
+    stage = await Stage.of(probe)
+    plain = await stage.plain()
+    if plain.words != [ASK, REPLY, ASK_2, REPLY_2, ASK_3]:
         return None
-    opening, header, after, _, after_2, _ = words
-    reader = _Reader(vocabulary, eos, opening, header)
+    reader = _Reader(vocabulary, eos, plain.before(ASK), plain.after(ASK))
+    last = (await stage.finished(*chat(ASK, REPLY))).after(REPLY)
     # Only what follows every reply counts: some templates number their rounds.
-    layout = reader.read(_shared_start(after, after_2), finished.partition(_REPLY)[2])
-    stop = await _tool_call_stop(probe, reader, layout)
-    return replace(layout, stops=(*layout.stops, stop)) if stop else layout
+    layout = reader.read(shared_start(plain.after(REPLY), plain.after(REPLY_2)), last)
+
+    interior, stops = await read_interior(stage), layout.stops
+    if (stop := await _tool_call_stop(stage, reader, layout, last)) and not interior.holds(stop):
+        stops = (*stops, stop)
+    false = [stop for stop in stops if interior.holds(stop)]
+    if layout.terminator in stops and await _may_hide_messages(stage, reader, layout, interior):
+        false.append(layout.terminator)
+    kept = tuple(stop for stop in stops if not any(other in stop for other in false))
+    return replace(layout, stops=kept, false_stops=tuple(dict.fromkeys(false)))
 
 
 class _Reader:
@@ -81,43 +66,61 @@ class _Reader:
         self._header = header
 
     def markers(self, text: str) -> list[str]:
-        return [found[0] for found in self._find(text)]
-
-    def _find(self, text: str) -> list[re.Match[str]]:
-        added = self.vocabulary.added.values()
-        tokens = [
-            token for token in added if token in text and token.strip().strip("▁") and not token.isalnum()
-        ]
-        tokens.sort(key=len, reverse=True)
-        return list(re.finditer("|".join([*map(re.escape, tokens), *_MARKER_SHAPES]), text))
-
-    def _opens_turns(self, marker: str) -> bool:
-        if marker in self.eos:
-            return False
-        before, found, _ = self._opening.partition(marker)
-        # After a default system message a terminator stands in the opening too, but behind some text.
-        leads = "".join(before.split()) == "".join(self.markers(before))
-        return bool(found) and (leads or marker not in self._header)
+        return markers_in(text, self.vocabulary)
 
     def read(self, after: str, last: str) -> Layout:
         """`after` follows a reply that a question follows; `last` follows one that ends the conversation."""
-        found, at_end = self._find(after), self.markers(last)
-        pairs = zip(found, at_end, strict=False)
-        shared = [marker for marker, _ in takewhile(lambda pair: pair[0][0] == pair[1], pairs)]
-        while shared and self._opens_turns(shared[-1][0]):
-            shared.pop()
-        if shared:
-            real = [marker for marker in shared if self.vocabulary.id_of(marker[0]) is not None]
-            return self._terminated(after, (real or shared)[-1])
+        found = find_markers(after, self.vocabulary)
+        if closing := self._closing(after, found, last):
+            real = [marker for marker in closing if self.vocabulary.id_of(marker[0]) is not None]
+            return self._terminated(after, (real or closing)[-1])
         if not found or after[: found[0].start()].strip():
             return _plain(after, last)
 
         # A marker that only a last reply gets is the one that the model was trained to end with.
-        final = tuple(marker for marker in at_end[:1] if marker not in self._header)
-        if self._opens_turns(found[0][0]):
-            return Layout((*self._spellings(after, found[0]), *final), closer=after[: found[0].start()])
-        layout = self._terminated(after, found[0])
+        first = found[0]
+        final = tuple(marker for marker in self.markers(last)[:1] if marker not in self._header)
+        if self._opens_turns(first[0]) and not self._is_bos_and_eos(first[0], after[first.end() :]):
+            return Layout((*self._spellings(after, first), *final), closer=after[: first.start()])
+        layout = self._terminated(after, first)
         return replace(layout, stops=final or layout.stops)
+
+    def _closing(self, after: str, found: list[re.Match[str]], last: str) -> list[re.Match[str]]:
+        """The markers that follow a reply wherever it stands, without those of the next turn.
+
+        Some templates append the generation prompt even when it is not asked for. It parts from a
+        question's opener at the name of the role, at the latest.
+        """
+        squeezed = "".join(last.split())
+        shared = [marker for marker in found if squeezed.startswith("".join(after[: marker.end()].split()))]
+        while len(shared) > 1 and (
+            self._opens_turns(shared[-1][0]) or self._precedes_role(after, shared[-1])
+        ):
+            shared.pop()
+        if len(shared) == 1 and self._opens_turns(only := shared[0][0]):
+            followed = bool(last.partition(only)[2].strip())
+            if only not in self.eos or (followed and self._precedes_role(after, shared[0])):
+                return []
+        return shared
+
+    def _opens_turns(self, marker: str) -> bool:
+        before, found, _ = self._opening.partition(marker)
+        # After a default system message a terminator stands in the opening too, but behind some text.
+        leads = "".join(before.split()) == "".join("".join(self.markers(before)).split())
+        return bool(found) and (leads or marker not in self._header)
+
+    def _precedes_role(self, after: str, marker: re.Match[str]) -> bool:
+        """Whether a word follows `marker` at once, and it stands before questions and replies alike."""
+        return (
+            after[marker.end() :][:1].isalpha() and marker[0] in self._opening and marker[0] in self._header
+        )
+
+    def _is_bos_and_eos(self, marker: str, rest: str) -> bool:
+        """Whether `marker` leads the prompt only as its BOS, while `rest` is what opens a question.
+
+        Being named as an EOS is not enough, because configs name openers such as `<|user|>` too.
+        """
+        return marker in self.eos and marker not in self._header and any(map(str.isalnum, rest))
 
     def _terminated(self, after: str, terminator: re.Match[str]) -> Layout:
         closer = _through(after, terminator.end())
@@ -143,45 +146,34 @@ def _plain(after: str, last: str) -> Layout:
     return Layout(stops, _through(after, len(stop)), words, (stop,)) if terminated else Layout(stops, space)
 
 
-def _shared_start(one: str, other: str) -> str:
-    return "".join(
-        char for char, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    )
-
-
 def _through(text: str, end: int) -> str:
     """`text` up to `end`, and the white space that follows."""
     return text.removesuffix(text[end:].lstrip())
 
 
-async def _tool_call_stop(probe: Probe, reader: _Reader, layout: Layout) -> str | None:
+async def _tool_call_stop(stage: Stage, reader: _Reader, layout: Layout, last: str) -> str | None:
     """The special token that ends a reply of tool calls, where that is not the usual one."""
-    for words in ((_CALL, _CALL_2), (_CALL_2,)):  # Some templates allow only one call a reply.
-        calling, results = _tool_turn(words)
-        finished = await probe(calling, prompt=False, tools=_TOOLS) or ""
-        ongoing = await probe([*calling, *results], prompt=True, tools=_TOOLS) or ""
-        if _CALL_2 in finished and _RESULT in ongoing.partition(_CALL_2)[2]:
-            break
-    else:
+    if (turn := await stage.tool_turn()) is None:
         return None
-    calls, _, last = finished.partition(_CALL_2)
-    closing = reader.markers(last)
-    following = reader.markers(ongoing.partition(_CALL_2)[2].partition(_RESULT)[0])
-    if any(marker in layout.stops or marker in reader.eos for marker in following):
+    finished = await stage.finished(*chat(ASK), turn.reply, tools=True)
+    following = reader.markers((await stage.ongoing(*turn.messages, tools=True)).after(CALL_2))
+    if CALL_2 not in finished or any(marker in layout.stops or marker in reader.eos for marker in following):
         return None
+    # Whatever trails a plain reply's closer, such as a generation prompt, is no part of the call.
+    trailer = last.removeprefix(layout.closer) if last.startswith(layout.closer) else ""
+    closing = reader.markers(finished.after(CALL_2).removesuffix(trailer))
     candidates = closing[-1:] if layout.terminator else following[len(closing) :][:1]
-    between_calls = calls.partition(_CALL)[2]
     special = reader.vocabulary.special.values()
-    return next((marker for marker in candidates if marker in special and marker not in between_calls), None)
+    return next((marker for marker in candidates if marker in special and marker not in layout.stops), None)
 
 
-def _tool_turn(words: Sequence[str]) -> tuple[list[Message], list[Message]]:
-    ids = [f"call0000{index}" for index in range(len(words))]  # Mistral insists on nine characters.
-    calls = [
-        {"id": id_, "type": "function", "function": {"name": "look", "arguments": json.dumps({"word": word})}}
-        for id_, word in zip(ids, words, strict=True)
-    ]
-    results: list[Message] = [
-        {"role": "tool", "tool_call_id": id_, "name": "look", "content": _RESULT} for id_ in ids
-    ]
-    return [*chat(_ASK), {"role": "assistant", "content": "", "tool_calls": calls}], results
+async def _may_hide_messages(stage: Stage, reader: _Reader, layout: Layout, interior: Interior) -> bool:
+    """Whether a reply may be several messages, of which the template shows only the last.
+
+    A generation prompt that breaks off inside the header lets the model choose a channel. If the
+    template never renders reasoning, we cannot see what closes a message on any other channel.
+    """
+    plain = await stage.plain()
+    opener, prompt = reader.markers(plain.after(REPLY).removeprefix(layout.closer)), plain.after(ASK_3)
+    unfinished = len(opener) > 1 and opener[0] in prompt and opener[-1] not in prompt
+    return unfinished and opener[-1] in plain.after(ASK) and not interior.before_thought

@@ -7,7 +7,9 @@ from datetime import date
 from functools import cached_property
 from typing import Any, Protocol
 
-from turnstile.history.layout import Layout, chat, read_layout
+from turnstile.history.boundaries import read_boundaries
+from turnstile.history.layout import Layout, read_layout
+from turnstile.history.scenes import Stage, chat
 from turnstile.history.template import Probe
 from turnstile.stops.spec import EndOfTurn
 from turnstile.vocabulary import Vocabulary
@@ -57,6 +59,8 @@ class Profile:
     """What is dropped from the end of a resent reply, longest first."""
     overridden: frozenset[str] = frozenset()
     doubts: tuple[str, ...] = ()
+    boundaries: tuple[str, ...] = ()
+    """The added tokens that open or close a turn of any role, each spelled as in the vocabulary."""
 
     @cached_property
     def end(self) -> EndOfTurn:
@@ -116,7 +120,8 @@ async def derive(
 ) -> Profile:
     """`eos` holds the ids that each file of the checkpoint names as its EOS."""
     named, doubts = _named_eos(vocabulary, eos)
-    layout = await read_layout(probe, vocabulary, named)
+    stage = await Stage.of(probe)
+    layout = await read_layout(stage, vocabulary, named)
     if overrides.end_of_turn is None and not (layout and layout.stops):
         doubts.append(
             f"The chat template {'marks no end of a reply' if layout else 'could not be read'}, so only "
@@ -143,7 +148,8 @@ async def derive(
         leftovers=tuple(sorted({text.rstrip() for text in leftovers} - {""}, key=len, reverse=True)),
         overridden=frozenset(given) | ({"closer"} if closer != layout.closer else set()),
         doubts=tuple(doubts),
-        **(facts | await _rewrites(probe, today) | given),
+        boundaries=await read_boundaries(stage, vocabulary, layout, list(sources)),
+        **(facts | await _rewrites(stage, today) | given),
     )
 
 
