@@ -5,17 +5,12 @@ because it is enough to forge a turn. Any other token that a reply can hold, suc
 `<tool_call>`, is none.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 
 from turnstile.history.layout import Layout
-from turnstile.history.markers import find_markers, markers_in, read_interior
+from turnstile.history.markers import find_markers, markers_in, names_reasoning, read_interior
 from turnstile.history.scenes import ASK, ASK_3, CALL_2, REPLY, RESULT, RESULT_2, RULE, Stage, chat
 from turnstile.vocabulary import Vocabulary
-
-# A template that never renders reasoning can still write an empty thought into each header, and
-# then only their names tell these markers from the header's own.
-_OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 
 
 async def read_boundaries(
@@ -29,7 +24,7 @@ async def read_boundaries(
     sure = [*opener, *(marker for marker in closer if marker in header), layout.terminator, *ends]
     if not set(opener) <= set(header):
         # The user has a marker of its own, so the first new one in a reply's header is the like of it.
-        sure += [marker for marker in header if marker not in sure and not _OF_REASONING.search(marker)][:1]
+        sure += [marker for marker in header if marker not in sure and not names_reasoning(marker)][:1]
 
     likely = [marker for marker in markers_in(plain.after(ASK_3), vocabulary) if marker in header]
     for rendering in (plain, await stage.instructed(), await stage.instructed("developer")):
@@ -41,7 +36,7 @@ async def read_boundaries(
     sure += [
         marker
         for marker in likely
-        if not (interior.holds(marker) or marker in opens_thought or _OF_REASONING.search(marker))
+        if not (interior.holds(marker) or marker in opens_thought or names_reasoning(marker))
     ]
     return tuple(marker for marker in dict.fromkeys(sure) if vocabulary.ids.get(marker) in vocabulary.added)
 
@@ -62,8 +57,10 @@ async def _around_results(stage: Stage, vocabulary: Vocabulary, known: set[str],
     ongoing = await stage.ongoing(*turn.messages, tools=True)
     finished = await stage.finished(*chat(ASK), turn.reply, tools=True)
     of_the_call = set(markers_in(finished.after(CALL_2), vocabulary)) - known
-    before = markers_in(ongoing.after(CALL_2), vocabulary)
-    opener = [marker for marker in before if marker not in of_the_call and marker != layout.terminator]
+    before = ongoing.before(turn.results[0]["content"])
+    if layout.terminator:
+        before = before.rpartition(layout.terminator)[2]
+    opener = [marker for marker in markers_in(before, vocabulary) if marker not in of_the_call]
     prompt = set(markers_in((await stage.plain()).after(ASK_3), vocabulary))
     after = markers_in(ongoing.after(RESULT) + ongoing.after(RESULT_2), vocabulary)
     found = [*opener, *(marker for marker in after if marker not in prompt)]

@@ -1,13 +1,18 @@
 """Rendering a transcript with something other than the template's own closer after each reply."""
 
-import re
-from bisect import bisect_left
-from collections.abc import Sequence
+from __future__ import annotations
 
-from turnstile.history.messages import Message, ending_of, parts_of, with_ending
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from turnstile.history.guide import stretches
+from turnstile.history.messages import Message, ending_of, with_ending
 from turnstile.history.policy import StopWords
-from turnstile.history.profile import Profile
 from turnstile.history.template import TAG, Template
+
+if TYPE_CHECKING:  # A profile is checked by running this module on it.
+    from turnstile.history.profile import Profile
 
 _SEAM = TAG[::-1]  # The messages may hold the tag itself.
 
@@ -37,7 +42,7 @@ async def render(
     before, _, after = written.rpartition(terminator)
     if closer.startswith(before) and closer[len(before) :].endswith(after):
         written, closer = terminator, closer[len(before) :].removesuffix(after)
-    return await _replace_after(template, messages, closed, written, closer, profile.leftovers)
+    return await _replace_after(template, messages, closed, written, closer)
 
 
 async def _append(
@@ -52,41 +57,32 @@ async def _append(
 
 
 async def _replace_after(
-    template: Template,
-    messages: Sequence[Message],
-    replies: Sequence[int],
-    old: str,
-    new: str,
-    ends: Sequence[str],
+    template: Template, messages: Sequence[Message], replies: Sequence[int], old: str, new: str
 ) -> str | None:
     """Replace the `old` that closes each of `replies`, and none that closes any other message.
 
-    A second rendering, with a tag at the start of each following message, says which ones those
-    are. Tags in the replies themselves would change how the template trims them.
+    The guide holds `old` as often as the real rendering does, so it tells them apart by their count.
     """
-    tagged = list(messages)
-    for index in replies:
-        if index + 1 < len(messages):
-            tagged[index + 1] = _tagged(messages[index + 1])
-    text, guide = await template.render(messages), await template.render(tagged)
-    if text is None or guide is None or text.count(old) != guide.count(old):
+    text, guide = await template.render(messages), await stretches(template, messages)
+    if text is None or guide is None:
         return None
-    limits = [tag.start() for tag in re.finditer(TAG, guide)]
-    if len(messages) - 1 in replies:
-        limits.append(len(guide))
-    places = [found.start() for found in re.finditer(re.escape(old), guide)]
+    counts = [0, *accumulate(stretch.text.count(old) for stretch in guide)]
+    if counts[-1] != text.count(old):
+        return None
+    last_stretch = {stretch.message: at for at, stretch in enumerate(guide)}
     chosen = set()
-    for limit in limits:
-        ordinal = bisect_left(places, limit) - 1
-        # Another end in between means that this reply was closed in another way.
-        if ordinal >= 0 and not any(end in guide[places[ordinal] + len(old) : limit] for end in ends):
-            chosen.add(ordinal)
+    for index in replies:
+        if (at := last_stretch.get(index)) is None:
+            continue  # The template leaves this reply out.
+        if old in guide[at].text:
+            chosen.add(counts[at])
+        elif _must_be_closed(messages, index):
+            return None
     first, *rest = text.split(old)
     return first + "".join((new if ordinal in chosen else old) + piece for ordinal, piece in enumerate(rest))
 
 
-def _tagged(message: Message) -> Message:
-    content = message.get("content")
-    if isinstance(content, list):
-        return {**message, "content": [{"type": "text", "text": TAG}, *parts_of(message)]}
-    return {**message, "content": TAG + (content or "")}
+def _must_be_closed(messages: Sequence[Message], index: int) -> bool:
+    """A reply of calls may have a closer of its own, and one that no question follows may have none."""
+    following = [message.get("role") for message in messages[index + 1 : index + 2]]
+    return following == ["user"] and not messages[index].get("tool_calls")

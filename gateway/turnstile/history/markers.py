@@ -11,7 +11,9 @@ from turnstile.history.scenes import ASK, ASK_2, ASK_3, CALL, CALL_2, REPLY, THO
 from turnstile.vocabulary import Vocabulary
 
 _SHAPES = (r"<+[^<>\s]+>+", r"\[+/?[A-Z_]+\]+")
-_OF_A_REPLY = frozenset({THOUGHT, REPLY, CALL, CALL_2})
+_OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
+_PARTS = (THOUGHT, REPLY, CALL, CALL_2)
+"""The parts of a reply, in the order in which a model writes them."""
 
 
 def find_markers(text: str, vocabulary: Vocabulary) -> list[re.Match[str]]:
@@ -23,6 +25,11 @@ def find_markers(text: str, vocabulary: Vocabulary) -> list[re.Match[str]]:
 
 def markers_in(text: str, vocabulary: Vocabulary) -> list[str]:
     return [found[0] for found in find_markers(text, vocabulary)]
+
+
+def names_reasoning(marker: str) -> bool:
+    """A template that never renders reasoning can still write its markers, known then only by name."""
+    return bool(_OF_REASONING.search(marker))
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +54,10 @@ class Interior:
 
 async def read_interior(stage: Stage) -> Interior:
     question = chat(ASK)
-    by_field = [await stage.finished(*question, reasoned(inline=False))]
+    by_field = [
+        await stage.finished(*question, reasoned(inline=False)),
+        await stage.after_reasoning(inline=False),
+    ]
     others = [await stage.finished(*question, reasoned(inline=True))]
     if turn := await stage.tool_turn():
         # Harmony refuses a call that has both reasoning and text, so each gets a scene of its own.
@@ -59,9 +69,10 @@ async def read_interior(stage: Stage) -> Interior:
     joints, leads = [], []
     for rendering in (*by_field, *others):
         for word, following in pairwise(rendering.words):
-            if following in _OF_A_REPLY and word in _OF_A_REPLY:
+            # Some templates store a reply's text after its calls, by when the model has ended its turn.
+            if word in _PARTS and following in _PARTS[_PARTS.index(word) + 1 :]:
                 joints.append(rendering.after(word))
-            elif following in _OF_A_REPLY and word == ASK:
+            elif word == ASK and following in _PARTS:
                 leads.append(rendering.after(word))
     plain, with_tools = await stage.plain(), await stage.with_tools()
     headers = (plain.after(ASK), plain.after(ASK_3), with_tools.after(ASK), with_tools.after(ASK_2))

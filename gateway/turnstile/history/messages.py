@@ -5,6 +5,9 @@ from typing import Any
 
 Message = Mapping[str, Any]
 
+INSTRUCTIONS = ("system", "developer")
+"""The roles that speak outside any turn."""
+
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text"})
 _WORDED_PARTS = _TEXT_PARTS | {"refusal", "thinking", "tool_reference"}
 
@@ -49,6 +52,27 @@ def with_ending(message: Message, text: str) -> Message:
     parts = parts_of(message)
     last = parts.pop() if parts and is_text(parts[-1]) else {"type": "text"}
     return {**message, "content": [*parts, {**last, "text": text}]}
+
+
+def with_opening(message: Message, text: str) -> Message:
+    """The message with `text` in front of its content."""
+    content = message.get("content")
+    if not isinstance(content, list):
+        return {**message, "content": text + (content or "")}
+    parts = parts_of(message)
+    first = parts.pop(0) if parts and is_text(parts[0]) else {"type": "text", "text": ""}
+    return {**message, "content": [{**first, "text": text + first["text"]}, *parts]}
+
+
+def joined(first: Message, second: Message) -> Message:
+    """`first`, followed by the content of `second` after a blank line."""
+    if not isinstance(first.get("content"), list) and not isinstance(second.get("content"), list):
+        return {**first, "content": f"{text_of(first)}\n\n{text_of(second)}"}
+    # Where two texts meet they become one part, because templates differ in what they put between parts.
+    head, tail = parts_of(first), parts_of(second)
+    if head and tail and is_text(head[-1]) and is_text(tail[0]):
+        tail = parts_of(with_opening({"content": tail}, head.pop()["text"] + "\n\n"))
+    return {**first, "content": [*head, *tail]}
 
 
 def replies_in(messages: Sequence[Message]) -> Iterator[range]:

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from typing import Any, Protocol
 
+from turnstile.history.alternation import Alternation, read_alternation
 from turnstile.history.boundaries import read_boundaries
+from turnstile.history.checks import check_policies
 from turnstile.history.layout import Layout, read_layout
-from turnstile.history.scenes import Stage, chat
+from turnstile.history.rewrites import read_moved_tools, read_rewrites
+from turnstile.history.scenes import Stage
 from turnstile.history.template import Probe
 from turnstile.stops.spec import EndOfTurn
 from turnstile.vocabulary import Vocabulary
@@ -59,8 +62,14 @@ class Profile:
     """What is dropped from the end of a resent reply, longest first."""
     overridden: frozenset[str] = frozenset()
     doubts: tuple[str, ...] = ()
+    """What the operator is warned of."""
     boundaries: tuple[str, ...] = ()
     """The added tokens that open or close a turn of any role, each spelled as in the vocabulary."""
+    limits: tuple[str, ...] = ()
+    """Those of the doubts that are no fault of the checkpoint's, and only say where we do as stock vLLM."""
+    alternation: Alternation = field(default_factory=Alternation)
+    moved_tools: str | None = None
+    """How the list of tools begins, if the template moves it down to the last question."""
 
     @cached_property
     def end(self) -> EndOfTurn:
@@ -80,6 +89,8 @@ class Profile:
                 }
                 for fact in FACTS
             },
+            "boundaries": self.boundaries,
+            "mends": self.alternation.mends,
             "doubts": self.doubts,
         }
 
@@ -95,6 +106,7 @@ class Profile:
             f"A turn ends at {' or '.join(ends) or 'the token budget only'}.",
             f"History closes a reply with {self.closer!r}: {'an' if self.keeps_eos else 'no'} EOS.",
             f"The template {', '.join(rewrites) or 'leaves earlier turns as they were'}.",
+            *(f"It cannot render {order}, so that is mended." for order in self.alternation.mends),
         ]
 
     def without_leftovers(self, text: str) -> tuple[str, int]:
@@ -121,36 +133,58 @@ async def derive(
     """`eos` holds the ids that each file of the checkpoint names as its EOS."""
     named, doubts = _named_eos(vocabulary, eos)
     stage = await Stage.of(probe)
-    layout = await read_layout(stage, vocabulary, named)
-    if overrides.end_of_turn is None and not (layout and layout.stops):
-        doubts.append(
-            f"The chat template {'marks no end of a reply' if layout else 'could not be read'}, so only "
-            "the checkpoint's EOS ends a turn; set profile.end_of_turn if the model runs on."
-        )
-    layout = layout or Layout()
-
+    read = await read_layout(stage, vocabulary, named)
+    layout, limits = read or Layout(), []
     if overrides.end_of_turn is None:
-        sources = {text: [TEMPLATE] for text in layout.stops}
-    else:
-        sources = {text: [SETTINGS] for text in overrides.end_of_turn}
-    for text, files in named.items():
-        # vLLM stops on the other files' EOS whatever we say, so only the config's can be overridden.
-        if applied := [file for file in files if file != CONFIG or overrides.end_of_turn is None]:
-            sources.setdefault(text, []).extend(applied)
+        limits = _false_stops(layout, named)
+        if not (layout.stops or layout.false_stops):
+            doubts.append(
+                f"The chat template {'marks no end of a reply' if read else 'could not be read'}, so only "
+                "the checkpoint's EOS ends a turn; set profile.end_of_turn if the model runs on."
+            )
 
+    sources = _ends(layout, named, overrides)
     leftovers = {*sources, *layout.markers, *filter(_END_OF_TEXT.search, vocabulary.special.values())}
     given = {fact: value for fact in FACTS if (value := getattr(overrides, fact)) is not None}
     closer = _closer(layout, list(named), overrides)
     facts: dict[str, Any] = {"closer": closer, "keeps_eos": any(text in closer for text in named)}
-    return Profile(
+    facts |= await read_rewrites(stage, vocabulary, today) | given
+    profile = Profile(
         end_of_turn=tuple(Marker(text, vocabulary.id_of(text), tuple(by)) for text, by in sources.items()),
         layout=layout,
         leftovers=tuple(sorted({text.rstrip() for text in leftovers} - {""}, key=len, reverse=True)),
         overridden=frozenset(given) | ({"closer"} if closer != layout.closer else set()),
-        doubts=tuple(doubts),
         boundaries=await read_boundaries(stage, vocabulary, layout, list(sources)),
-        **(facts | await _rewrites(stage, today) | given),
+        **facts,
     )
+    if read:
+        alternation, moved_tools = await read_alternation(stage, layout), await read_moved_tools(stage)
+        profile = replace(profile, alternation=alternation, moved_tools=moved_tools)
+        limits += await check_policies(stage, profile)
+    return replace(profile, doubts=(*doubts, *limits), limits=tuple(limits))
+
+
+def _ends(layout: Layout, eos: Mapping[str, Sequence[str]], overrides: Overrides) -> dict[str, list[str]]:
+    """What ends a turn, each with its sources."""
+    if overrides.end_of_turn is None:
+        sources = {text: [TEMPLATE] for text in layout.stops}
+    else:
+        sources = {text: [SETTINGS] for text in overrides.end_of_turn}
+    for text, files in eos.items():
+        # vLLM stops on the other files' EOS whatever we say, so only the config's can be set aside.
+        trusts_config = overrides.end_of_turn is None and text not in layout.false_stops
+        if applied := [file for file in files if file != CONFIG or trusts_config]:
+            sources.setdefault(text, []).extend(applied)
+    return sources
+
+
+def _false_stops(layout: Layout, eos: Mapping[str, Sequence[str]]) -> list[str]:
+    return [
+        f"The chat template ends a reply with {text!r}, but a reply can also go on after it. So it ends no "
+        "turn, and the checkpoint's EOS must, as in stock vLLM."
+        for text in layout.false_stops
+        if set(eos.get(text, ())) <= {CONFIG}
+    ]
 
 
 def _named_eos(
@@ -180,14 +214,3 @@ def _closer(layout: Layout, eos: Sequence[str], overrides: Overrides) -> str:
     elif overrides.keeps_eos and eos and not any(text in closer for text in eos):
         closer = eos[0] + closer
     return closer
-
-
-async def _rewrites(probe: Probe, today: date) -> dict[str, Any]:
-    spaced, thought = "  Qzreply \n", "Qzthought"
-    plain = await probe(chat("Qzask", spaced, "Qzagain"), prompt=True) or spaced
-    reasoned = await probe(chat("Qzask", f"<think>{thought}</think>Qzreply", "Qzagain"), prompt=True)
-    return {
-        "trims_replies": spaced not in plain,
-        "drops_reasoning": reasoned is not None and thought not in reasoned,
-        "prints_date": str(today.year) in plain and bool(re.search(rf"(?<!\d)0?{today.day}(?!\d)", plain)),
-    }

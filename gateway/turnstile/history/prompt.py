@@ -1,10 +1,10 @@
 """From a resent transcript to the prompt that the history policy asks for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from turnstile.history import closers, sampled, truncation
-from turnstile.history.messages import Message, ending_of, with_ending
+from turnstile.history.messages import Message, ending_of, has_media, with_ending
 from turnstile.history.notes import Note, Notes
 from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
 from turnstile.history.profile import Profile
@@ -58,6 +58,24 @@ async def build(
 
     With a `window`, the oldest turns are dropped until the rest fit it.
     """
+    alternation = profile.alternation
+    template = alternation.around(template)
+    # Notes are keyed by the messages that the client sent, so those are mended only for rendering.
+    prompt = await _under_policy(messages, policy, profile, template, memory, window)
+    unbuilt = prompt.text is None and prompt.ids is None
+    if unbuilt and alternation.needs_filler(prompt.messages) and not has_media(prompt.messages):
+        prompt = replace(prompt, text=await template.render(prompt.messages))
+    return replace(prompt, messages=alternation.mended(prompt.messages))
+
+
+async def _under_policy(
+    messages: Sequence[Message],
+    policy: Policy,
+    profile: Profile,
+    template: Template,
+    memory: Memory | None,
+    window: Window | None,
+) -> Prompt:
     fallback = None
     if memory and (replies := reply_keys(memory.scope, messages)):
         notes = await memory.notes.find(list(replies))

@@ -120,15 +120,22 @@ class Stage:
     async def with_tools(self) -> Rendering:
         return await self.ongoing(*chat(ASK, REPLY, ASK_2), tools=True)
 
+    async def after_reasoning(self, *, inline: bool) -> Rendering:
+        """Some templates keep the reasoning of the latest reply, so another reply follows."""
+        return await self.ongoing(*chat(ASK), reasoned(inline=inline), *chat(ASK_2, REPLY_2, ASK_3))
+
     async def tool_turn(self) -> ToolTurn | None:
-        """None if the template leaves out calls or their results. The last call is always `CALL_2`."""
+        """None if the template leaves out results. The last call is `CALL_2`, and its result `RESULT_2`."""
+        without_calls = None
         # Some templates allow only one call a reply, and some cannot read null content.
         for count, content in ((2, None), (1, None), (1, "")):
             turn = _tool_turn(count, content)
             rendering = await self.ongoing(*turn.messages, tools=True)
             if RESULT_2 in rendering.partition(CALL_2)[2]:
                 return turn
-        return None
+            if RESULT_2 in rendering:
+                without_calls = without_calls or turn
+        return without_calls
 
 
 def chat(*texts: str) -> list[Message]:

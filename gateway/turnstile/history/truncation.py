@@ -11,10 +11,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from turnstile.errors import ContextFull
-from turnstile.history.messages import Message, text_of
+from turnstile.history.messages import INSTRUCTIONS, Message, text_of
 from turnstile.history.template import Template
-
-_INSTRUCTIONS = ("system", "developer")
 
 _BYTES_PER_MESSAGE = 20  # Its header and closer.
 _BYTES_PER_TOKEN = 4
@@ -44,7 +42,7 @@ async def fit(
 
     def without(turns: int) -> Sequence[Message]:
         cut = starts[turns] if turns else 0
-        return [*(message for message in messages[:cut] if message["role"] in _INSTRUCTIONS), *messages[cut:]]
+        return [*(message for message in messages[:cut] if message["role"] in INSTRUCTIONS), *messages[cut:]]
 
     dropped = len(starts) - 1
     for parts in _MARKS_PER_CONTEXT:
@@ -74,7 +72,7 @@ def _marks(messages: Sequence[Message], starts: Sequence[int], step: int) -> lis
     marks, size = [0], 0
     for turn, (start, end) in enumerate(pairwise(starts), 1):
         for message in messages[start:end]:
-            if message["role"] not in _INSTRUCTIONS:
+            if message["role"] not in INSTRUCTIONS:
                 text = text_of(message) + str(message.get("tool_calls") or "")
                 size += len(text.encode(errors="replace")) + _BYTES_PER_MESSAGE
         if size >= step:

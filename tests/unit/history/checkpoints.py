@@ -33,6 +33,8 @@ _SPECIAL = re.compile(
     r"<\|[\w|:]+\|>|<｜[^｜\s]+｜>|<\|\w+>|<\w+\|>|</?s>|<(?:start|end)_of_\w+>|<[be]os>|<sop>|<reserved_\d+>"
     r"|\[/?[A-Z_]{3,}\]|\[gMASK\]|</?assistant>"
 )
+_ROLES = ["<|system|>", "<|user|>", "<|assistant|>"]
+"""Templates often put these together from the name of the role."""
 _VISIBLE = re.compile(r"</?(?:think|tool_calls?|tool_response|arg_key|arg_value)>")
 
 
@@ -48,6 +50,8 @@ class Checkpoint:
     """These two are what the template prints."""
     special: tuple | None = None
     visible: tuple | None = None
+    content_format: str | None = None
+    """As `--chat-template-content-format`. Without it, vLLM detects one."""
 
     def naming(self, *eos):
         named = replace(self, eos=tuple(dict.fromkeys(eos)))
@@ -61,7 +65,7 @@ class Checkpoint:
         backend = Tokenizer(models.BPE(ids, [("y", "e")]))  # So that `Ay`, `e` is not how `Aye` is tokenized.
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
-        special = _SPECIAL.findall(self.source) if self.special is None else self.special
+        special = _SPECIAL.findall(self.source) + _ROLES if self.special is None else self.special
         visible = _VISIBLE.findall(self.source) if self.visible is None else self.visible
         backend.add_special_tokens(
             sorted({*special, *self.eos, self.eos_token, self.bos_token, OTHER_EOS} - {""})
@@ -89,18 +93,17 @@ class Checkpoint:
     def render(self, messages, **arguments):
         """What stock vLLM renders, or None where it answers 400."""
         arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
-        content_format = hf._detect_content_format(self.source, default="string")
+        content_format = self.content_format or hf._detect_content_format(self.source, default="string")
         conversation, _, _ = parse_chat_messages(deepcopy(list(messages)), _TEXT_ONLY, content_format)
+        # These lines stand for `safe_apply_chat_template`, which would parse the template twice more.
+        has_developer = any(message["role"] == "developer" for message in conversation)
+        if has_developer and not hf._detect_developer_role_support(self.source):
+            conversation = hf._consolidate_system_messages(hf._convert_developer_to_system(conversation))
         try:
-            return hf.safe_apply_chat_template(
-                _TEXT_ONLY,
-                self.tokenizer,
-                conversation,
-                chat_template=self.source,
-                tokenize=False,
-                **arguments,
+            return self.tokenizer.apply_chat_template(
+                conversation, chat_template=self.source, tokenize=False, **arguments
             )
-        except hf.VLLMValidationError:
+        except Exception:
             return None
 
     def encode(self, text):
@@ -139,9 +142,14 @@ def real(name):
         bos_token=entry["bos_token"] or "",
         special=entry.get("special_tokens"),
         visible=entry.get("added_tokens"),
+        content_format=entry.get("content_format"),
     )
 
 
 def real_names():
     absent = pytest.param(None, marks=pytest.mark.skip(reason=f"no templates in {SHARED}"))
-    return [*(labels() or [absent]), *_of_trl()]
+    shared = {(SHARED / f"{name}.jinja").read_text() for name in labels()}
+    return [
+        *(labels() or [absent]),
+        *(name for name, path in _of_trl().items() if path.read_text() not in shared),
+    ]

@@ -14,11 +14,6 @@ def form(message, prompt, *, start="", **fields):
     )
 
 
-def printing(text):
-    """Jinja would strip a line break that follows a block."""
-    return f"{{{{ {text!r} }}}}"
-
-
 THINKER = form(
     "<|im_start|>{{ m.role | replace('tool', 'user') }}\n"
     "{% if m.reasoning and loop.last %}<think>{{ m.reasoning }}</think>{% endif %}"
@@ -70,3 +65,26 @@ ONE_TURN = form(
     "{{ '' if messages[-1].role == 'tool' else '<|turn>assistant:' }}",
 )
 """Calls, results and the answer share a turn, unless the calls come with content, as in Gemma 4."""
+
+
+def _brackets(start=""):
+    return form(
+        "{% if m.role == 'user' %}"
+        "{% if tools and 'user' not in messages[loop.index :] | map(attribute='role') %}"
+        "[TOOLS]{{ tools | tojson }}[/TOOLS]{% endif %}[INST]{{ m.content }}[/INST]"
+        "{% elif m.role == 'tool' %}[RESULT]{{ m.content }}[/RESULT]"
+        "{% elif m.role == 'system' %}[RULE]{{ m.content }}[/RULE]"
+        "{% else %}{{ m.content }}{% for call in calls %}[CALL]{{ call }}{% endfor %}</s>{% endif %}",
+        "",
+        start=start,
+    )
+
+
+BRACKETS = _brackets()
+"""The tools stand before the last question, as in Mistral."""
+
+ALTERNATING = _brackets(
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{{ raise_exception('Roles must alternate') if (m.role == 'user') != loop.index is odd }}{% endfor %}"
+)
+"""The same, where questions and answers must alternate, and calls and results do not count."""

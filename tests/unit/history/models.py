@@ -155,6 +155,10 @@ each_shared_template = pytest.mark.parametrize(
 )
 
 
+MOVE_THEIR_TOOLS = {"mistral_v0_3", "mistral_nemo", "mistral_small_3_2"}
+"""These write the tools before the last question, and the first two the system message as well."""
+
+
 def markers_in(text):
     return re.findall(_MARKER, text)
 

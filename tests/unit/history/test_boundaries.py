@@ -8,7 +8,7 @@ MENTIONS = form(
     "<|im_start|>assistant\n",
     start="<|im_start|>system\nPut calls in <tool_call></tool_call>.<|im_end|>",
 )
-BRACKETS = form(
+ROLES = form(
     "{{ {'system': '[RULE]%s[/RULE]', 'developer': '[HINT]%s[/HINT]', 'user': '[INST]%s[/INST]',"
     " 'tool': '[RESULT]%s[/RESULT]', 'assistant': '%s'}[m.role] % m.content }}"
     "{% for call in calls %}[CALL]{{ call }}{% endfor %}{{ eos_token if m.role == 'assistant' }}",
@@ -26,7 +26,7 @@ BRACKETS = form(
             OPENERS.naming("<|user|>", "<|observation|>"),
             "<sop> <|system|> <|user|> <|assistant|> <|observation|>",
         ),
-        (BRACKETS, "[RULE] [/RULE] [HINT] [/HINT] [INST] [/INST] [RESULT] [/RESULT] </s>"),
+        (ROLES, "[RULE] [/RULE] [HINT] [/HINT] [INST] [/INST] [RESULT] [/RESULT] </s>"),
         (SEPARATED, "<|role|>\n <|sep|>\n"),
         (CHANNELS, "<|start|> <|message|> <|end|>"),
         (NESTED, "<|open|> <|sep|> <|close|> <|over|>"),

@@ -8,6 +8,7 @@ from tests.unit.history.models import (
     BAICHUAN,
     CHATML,
     GLM,
+    MOVE_THEIR_TOOLS,
     OTHER_STOP,
     SPACED,
     TWO_CLOSERS,
@@ -175,6 +176,8 @@ def test_a_shipped_template_refuses_a_role_that_it_has_no_place_for(model):
 
 
 TOOL_CALL_STOPS = {"glm4_5": {"<|observation|>"}, "gpt_oss": {"<|call|>"}}
+# The index measured only reasoning that stands in a reply's text.
+DROPS_THE_REASONING_FIELD = {"gpt_oss"}
 
 
 def stop_and_closer(entry):
@@ -201,9 +204,12 @@ def test_a_real_template_gives_the_facts_measured_on_it(name):
 
     assert profile.end.ids == set(map(id_of, tokens | TOOL_CALL_STOPS.get(name, set())))
     assert profile.end.texts[:1] == (() if stop in tokens else (stop,))
-    assert (profile.closer, profile.keeps_eos, profile.doubts) == (closer, model.eos in closer, ())
+    assert (profile.closer, profile.keeps_eos) == (closer, model.eos in closer)
+    assert ["`sampled` falls back" in doubt for doubt in profile.doubts] == [True] * (
+        name in MOVE_THEIR_TOOLS
+    )
     assert profile.trims_replies == entry["trims_reply"]
-    assert profile.drops_reasoning == entry["drops_reasoning"]
+    assert profile.drops_reasoning == (entry["drops_reasoning"] or name in DROPS_THE_REASONING_FIELD)
     assert profile.prints_date == entry["uses_date"]
 
 

@@ -1,9 +1,11 @@
 """Random conversations on each of the real templates."""
 
 import random
+import re
 
 from tests.unit.history.chats import TOOLS, Chat, assistant, calling, result, sampling, system, user
-from tests.unit.history.models import decode, each_shared_template, encode, index, shared
+from tests.unit.history.models import MOVE_THEIR_TOOLS, decode, each_shared_template, encode, index, shared
+from turnstile.history.policy import Fallback
 
 PIECES = ["hel", "lo", " ", "\n", " café", "好", "🙂", "."]
 ENDINGS = ["marker", "shown marker", "eos", "stop", "shown stop", "length", "tool call"]
@@ -68,6 +70,12 @@ def test_under_sampled_each_prompt_extends_the_last_and_its_reply(name):
             tokens, _, following = play(chat, turn, pieces, ending)
             tokens += sampling("ST", "OP") if (ending, chat.policy.stop_words) == ("stop", "keep") else []
             ids = chat.ask(following)
+            rendered = model.render(chat.prompt.messages, **chat.arguments)
+            moved = re.search(r"AVAILABLE_TOOLS|Be brief", rendered.rpartition("</s>")[2])
+            if name in MOVE_THEIR_TOOLS and moved:
+                assert (ids, chat.prompt.fallback) == (encode(rendered), Fallback.TEMPLATE)
+                last = ids
+                continue
             assert (ids[: len(last) + len(tokens)], chat.prompt.fallback) == (last + tokens, None)
 
             # What is added is the template's own, from the reply's closer on.
