@@ -127,7 +127,8 @@ async def read_alternation(stage: Stage, layout: Layout) -> Alternation:
         return Alternation(joins)
 
     filled = await stage.ongoing(*turn.messages, *chat(ASK, REPLY, ASK_2)[1:], tools=True)
-    result_closer = (await stage.finished(*turn.messages, tools=True)).after(RESULT_2)
+    finished = await stage.finished(*turn.messages, tools=True)
+    result_closer = finished.after(RESULT_2).removesuffix(layout.trailer)
     before, after = filled.before(REPLY), filled.after(REPLY)
     if filled.words[-3:] != [RESULT_2, REPLY, ASK_2] or not (
         before.startswith(result_closer) and after.startswith(layout.closer)

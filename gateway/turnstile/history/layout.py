@@ -34,6 +34,8 @@ class Layout:
     """Every marker in the closer."""
     false_stops: tuple[str, ...] = ()
     """What would be among the stops, if it did not also stand inside replies."""
+    trailer: str = ""
+    """What follows the closer of a last reply, such as a generation prompt that was not asked for."""
 
 
 async def read_layout(probe: Probe, vocabulary: Vocabulary, eos: Collection[str]) -> Layout | None:
@@ -46,9 +48,11 @@ async def read_layout(probe: Probe, vocabulary: Vocabulary, eos: Collection[str]
     last = (await stage.finished(*chat(ASK, REPLY))).after(REPLY)
     # Only what follows every reply counts: some templates number their rounds.
     layout = reader.read(shared_start(plain.after(REPLY), plain.after(REPLY_2)), last)
+    if last.startswith(layout.closer):
+        layout = replace(layout, trailer=last.removeprefix(layout.closer))
 
     interior, stops = await read_interior(stage), layout.stops
-    if (stop := await _tool_call_stop(stage, reader, layout, last)) and not interior.holds(stop):
+    if (stop := await _tool_call_stop(stage, reader, layout)) and not interior.holds(stop):
         stops = (*stops, stop)
     false = [stop for stop in stops if interior.holds(stop)]
     if layout.terminator in stops and await _may_hide_messages(stage, reader, layout, interior):
@@ -151,7 +155,7 @@ def _through(text: str, end: int) -> str:
     return text.removesuffix(text[end:].lstrip())
 
 
-async def _tool_call_stop(stage: Stage, reader: _Reader, layout: Layout, last: str) -> str | None:
+async def _tool_call_stop(stage: Stage, reader: _Reader, layout: Layout) -> str | None:
     """The special token that ends a reply of tool calls, where that is not the usual one."""
     if (turn := await stage.tool_turn()) is None:
         return None
@@ -159,9 +163,7 @@ async def _tool_call_stop(stage: Stage, reader: _Reader, layout: Layout, last: s
     following = reader.markers((await stage.ongoing(*turn.messages, tools=True)).after(CALL_2))
     if CALL_2 not in finished or any(marker in layout.stops or marker in reader.eos for marker in following):
         return None
-    # Whatever trails a plain reply's closer, such as a generation prompt, is no part of the call.
-    trailer = last.removeprefix(layout.closer) if last.startswith(layout.closer) else ""
-    closing = reader.markers(finished.after(CALL_2).removesuffix(trailer))
+    closing = reader.markers(finished.after(CALL_2).removesuffix(layout.trailer))
     candidates = closing[-1:] if layout.terminator else following[len(closing) :][:1]
     special = reader.vocabulary.special.values()
     return next((marker for marker in candidates if marker in special and marker not in layout.stops), None)

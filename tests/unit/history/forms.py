@@ -83,8 +83,10 @@ def _brackets(start=""):
 BRACKETS = _brackets()
 """The tools stand before the last question, as in Mistral."""
 
-ALTERNATING = _brackets(
+TAKE_TURNS = (
     "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
     "{{ raise_exception('Roles must alternate') if (m.role == 'user') != loop.index is odd }}{% endfor %}"
 )
-"""The same, where questions and answers must alternate, and calls and results do not count."""
+"""Refuses a conversation unless questions and answers alternate. Calls and results do not count."""
+
+ALTERNATING = _brackets(TAKE_TURNS)

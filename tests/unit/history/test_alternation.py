@@ -3,8 +3,9 @@
 import pytest
 
 from tests.unit.history.chats import assistant, user
+from tests.unit.history.checkpoints import Checkpoint
 from tests.unit.history.clients import POLICIES, Client, calls, developer
-from tests.unit.history.forms import ALTERNATING, BRACKETS, OPENERS, THINKER, form
+from tests.unit.history.forms import ALTERNATING, BRACKETS, OPENERS, TAKE_TURNS, THINKER, form
 from turnstile.history.messages import joined
 
 EMPTY_REPLY = form(
@@ -56,6 +57,12 @@ def test_a_question_after_results_is_rendered_as_if_the_template_allowed_it(poli
     reply, result = calls("Oslo")
     conversation = [user("Q")], reply, [result, user("R")]
     assert second_prompt(ALTERNATING, policy, *conversation) == second_prompt(BRACKETS, policy, *conversation)
+
+
+def test_a_generation_prompt_that_is_always_appended_is_cut_with_the_filler():
+    source = f"{TAKE_TURNS}{{% for m in messages %}}<|{{{{ m.role }}}}|>{{{{ m.content }}}}</s>{{% endfor %}}"
+    prompt = Client(Checkpoint(source + "<|assistant|>")).ask(user("Q"), *calls("Oslo"), user("R"))
+    assert prompt.endswith("Rain in Oslo</s><|user|>R</s><|assistant|>")
 
 
 def test_a_prompt_that_is_not_built_from_text_has_the_question_in_the_last_result():
