@@ -145,6 +145,52 @@ def test_an_eos_that_the_template_omits_is_no_fault_and_never_kept(inspect, chec
     assert "<reserved_106>" in found["warnings"][0]
 
 
+def chatml(content):
+    return (
+        f"{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n{content}<|im_end|>{{% endfor %}}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+THOUGHT = "{{ '<think>%s</think>' % m.reasoning_content if m.reasoning_content and loop.last }}"
+CALLS = "{% for c in m.tool_calls %}<tool_call>{{ c.function.arguments | tojson }}</tool_call>{% endfor %}"
+
+
+def test_a_reasoning_turn_and_a_tool_turn_are_shown_where_the_template_has_them(
+    turnstile, inspect, checkpoint
+):
+    folder, template = checkpoint(), chatml(THOUGHT + "{{ m.content }}" + CALLS)
+    thinking, calling = inspect(folder, "--chat-template", template)["conversation"]["scenes"]
+    assert tokenizer().decode(thinking["sampled"]) == "<think>Any will do.</think>Try Paris.<|im_end|>"
+    assert tokenizer().decode(calling["sampled"]) == '<tool_call>{"of": "Norway"}</tool_call><|im_end|>'
+    for after in thinking["next_prompts"]:
+        assert ("Any will do." in tokenizer().decode(after["ids"])) == (after["tokens"] == "sampled")
+    for after in calling["next_prompts"]:
+        assert (after["fallback"], "tool\nOslo" in tokenizer().decode(after["ids"])) == (None, True)
+    assert "If the reply holds a tool call" in turnstile("inspect", folder, "--chat-template", template).out
+    assert inspect(folder, "--chat-template", "chatml")["conversation"]["scenes"] == []
+
+
+def test_a_marker_inside_replies_is_never_advised_as_an_eos_and_is_warned_of_as_one(inspect, checkpoint):
+    folder, template = checkpoint(), chatml("{{ m.content }}{{ '<|im_end|>' if m.tool_calls }}" + CALLS)
+    found = inspect(folder, "--chat-template", template)
+    (warning,) = found["warnings"]
+    assert (found["faults"], "ends no turn" in warning) == ([], True)
+    assert "Norway" in tokenizer().decode(found["conversation"]["scenes"][0]["sampled"])
+
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": IM_END}))
+    found = inspect(folder, "--chat-template", template)
+    assert "generation_config names '<|im_end|>' as EOS, though" in found["warnings"][0]
+    assert found["conversation"]["scenes"][0]["sampled"] == [IM_END]
+
+
+def test_a_template_that_demands_reasoning_is_no_fault(inspect, checkpoint):
+    demand = "{{ raise_exception('No reasoning') if m.role == 'assistant' and m.reasoning is undefined }}"
+    folder = checkpoint({"generation_config.json": {"eos_token_id": IM_END}})
+    found = inspect(folder, "--chat-template", chatml(demand + "{{ m.content }}"))
+    assert (found["faults"], found["closer"]["value"]) == ([], "<|im_end|>")
+
+
 def test_a_template_can_be_a_file_or_text_and_take_arguments(inspect, checkpoint):
     text = CHATML.replace('"<|im_end|>\\n"', "end")
     folder = checkpoint({"mine.jinja": text})

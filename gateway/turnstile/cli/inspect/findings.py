@@ -22,11 +22,11 @@ class Findings:
 def examine(checkpoint: Checkpoint, profile: Profile) -> Findings:
     if not checkpoint.template.exists:
         return Findings((NO_TEMPLATE,))
-    faults = list(profile.doubts)
+    faults = [doubt for doubt in profile.doubts if doubt not in profile.limits]
     if not any(checkpoint.eos.values()):
         faults.append("No file names an EOS, so a raw completion never ends by itself.")
     missed = list(_missed_stops(checkpoint, profile))
-    warnings = list(_hazards(checkpoint, profile))
+    warnings = [*profile.limits, *_early_stops(checkpoint, profile), *_hazards(checkpoint, profile)]
     if profile.layout.terminator:
         return Findings((*missed, *faults), tuple(warnings))
     # Such a model normally ends with an EOS that the template omits, and only now and then runs on.
@@ -51,10 +51,20 @@ def _missed_stops(checkpoint: Checkpoint, profile: Profile) -> Iterator[str]:
             )
 
 
+def _early_stops(checkpoint: Checkpoint, profile: Profile) -> Iterator[str]:
+    for stop in profile.layout.false_stops:
+        token = checkpoint.vocabulary.id_of(stop)
+        if files := [file for file in _STOCK_READS if token in checkpoint.eos[file]]:
+            yield (
+                f"The {files[0]} names {stop!r} as EOS, though by the template a reply can go on after it. "
+                "If the model's reasoning or tool calls break off there, this is why."
+            )
+
+
 def _hazards(checkpoint: Checkpoint, profile: Profile) -> Iterator[str]:
     terminator = profile.layout.terminator
     token = checkpoint.vocabulary.id_of(terminator)
-    if token is None:
+    if token is None or terminator not in profile.layout.stops:
         return
     if token in checkpoint.eos["tokenizer"] and token not in checkpoint.eos["generation_config"]:
         yield (

@@ -1,23 +1,25 @@
-"""A two-turn conversation with a made-up reply, run through the server's own matcher and history code."""
+"""Two-turn conversations with made-up replies, run through the server's own matcher and history code."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from turnstile.cli.inspect.checkpoint import Checkpoint
+from turnstile.cli.inspect.replies import NEXT_QUESTION, QUESTION, Script, scripts
+from turnstile.cli.inspect.template import LocalTemplate
 from turnstile.cli.prefixes import shared_end, shared_start
-from turnstile.history.layout import chat
+from turnstile.history.messages import Message, text_of
 from turnstile.history.notes import Note, note_of
 from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
 from turnstile.history.profile import Profile
 from turnstile.history.prompt import Memory, build, repair
 from turnstile.history.sampled import encode_continuation
+from turnstile.history.scenes import Stage, chat
 from turnstile.history.transcript import reply_keys
 from turnstile.stops.matcher import Plan
 from turnstile.stops.reply import Reply
 from turnstile.stops.spec import Stops
 
-QUESTION, NEXT_QUESTION = "Name a city.", "Another?"
 # A model may split a word where the tokenizer would not, which is what sets `sampled` apart.
 _REPLY = ("Try Par", "is.")
 
@@ -51,18 +53,31 @@ class Take:
 
 
 @dataclass(frozen=True, slots=True)
+class Scene:
+    """A reply that holds more than text, and the next prompt under each policy."""
+
+    holds: str
+    """`reasoning` or `a tool call`."""
+    prompt: list[int]
+    sampled: list[int]
+    next_prompts: list[NextPrompt]
+
+
+@dataclass(frozen=True, slots=True)
 class Rehearsal:
     prompt: list[int]
     takes: list[Take]
     next_turn: list[int]
     """The ids with which every next prompt ends: the second question, and what opens its reply."""
+    scenes: list[Scene] = field(default_factory=list)
 
 
 async def rehearse(checkpoint: Checkpoint, profile: Profile, stop: str) -> Rehearsal | None:
     """None if the template refuses the conversation."""
     template, reply = checkpoint.template, "".join(_REPLY)
-    first = await template.render(chat(QUESTION))
-    second = await template.render(chat(QUESTION, reply, NEXT_QUESTION))
+    stage = await Stage.of(template.probe)
+    first = await stage.ongoing(*chat(QUESTION))
+    second = await stage.ongoing(*chat(QUESTION, reply, NEXT_QUESTION))
     if not first or not second:
         return None
     prompt = await template.encode(first)
@@ -70,32 +85,53 @@ async def rehearse(checkpoint: Checkpoint, profile: Profile, stop: str) -> Rehea
     async def ids_of(*texts: str) -> list[int]:
         return [token for text in texts for token in await encode_continuation(template, text)]
 
+    async def take(ids: list[int], stops: Stops, end: str) -> Take:
+        sampled = _sample(checkpoint, profile, ids, stops)
+        shown = sampled.release(final=True)
+        resent = [{**stage.reply_fields, "role": "assistant", "content": shown}, *chat(NEXT_QUESTION)]
+        next_prompts = await _next_prompts(template, profile, prompt, sampled, resent)
+        return Take(end, bool(stops), sampled.tokens, shown, next_prompts)
+
     words, takes = await ids_of(*_REPLY), []
     for marker in profile.end_of_turn:
         end = await ids_of(marker.text) if marker.id is None else [marker.id]
-        takes.append(await _take(checkpoint, profile, prompt, [*words, *end], Stops(), marker.text))
-    stopped = [*words, *await ids_of(f" {stop}")]
-    takes.append(await _take(checkpoint, profile, prompt, stopped, Stops((stop,)), stop))
+        takes.append(await take([*words, *end], Stops(), marker.text))
+    takes.append(await take([*words, *await ids_of(f" {stop}")], Stops((stop,)), stop))
 
     opening = await ids_of(second.rpartition(reply)[2].removeprefix(profile.layout.closer))
     shared = shared_end(opening, *(after.ids for take in takes for after in take.next_prompts))
-    return Rehearsal(prompt, takes, opening[len(opening) - shared :])
+    written = await scripts(stage, checkpoint.vocabulary, profile)
+    scenes = [await _scene(checkpoint, profile, script) for script in written]
+    return Rehearsal(prompt, takes, opening[len(opening) - shared :], scenes)
 
 
-async def _take(
-    checkpoint: Checkpoint, profile: Profile, prompt: list[int], ids: list[int], stops: Stops, end: str
-) -> Take:
-    template = checkpoint.template
+async def _scene(checkpoint: Checkpoint, profile: Profile, script: Script) -> Scene:
+    template = checkpoint.template.offering(script.tools)
+    prompt = await template.encode(script.prompt)
+    reply = _sample(checkpoint, profile, await encode_continuation(template, script.written), Stops())
+    next_prompts = await _next_prompts(template, profile, prompt, reply, script.resent)
+    # With no stop of the caller's, `keep` has nothing to add.
+    distinct = [after for after in next_prompts if after.stop_words is not StopWords.KEEP]
+    return Scene(script.holds, prompt, reply.tokens, distinct)
+
+
+def _sample(checkpoint: Checkpoint, profile: Profile, ids: list[int], stops: Stops) -> Reply:
     reply = Reply(Plan(stops, profile.end, checkpoint.vocabulary), decoder(checkpoint.tokenizer, hide=True))
     reply.advance(ids, engine_stopped=not stops and ids[-1] in profile.end.ids)
     if reply.ending is None:  # The tokenizer cannot write this stop, so the reply ends without it.
         reply.advance([checkpoint.tokenizer.eos_token_id or 0], engine_stopped=True)
-    shown = reply.release(final=True)
+    return reply
 
-    messages, _ = repair(chat(QUESTION, shown, NEXT_QUESTION), profile)
+
+async def _next_prompts(
+    template: LocalTemplate, profile: Profile, prompt: list[int], reply: Reply, resent: Sequence[Message]
+) -> list[NextPrompt]:
+    """`resent` is the reply as its client has it, and the message that follows."""
+    messages, _ = repair([*chat(QUESTION), *resent], profile)
     memory, seen = Memory(_Notes(), "", template.fingerprint), [*prompt, *reply.tokens]
     (key,) = reply_keys(memory.scope, messages)
-    await memory.notes.write(key, note_of(reply, shown, len(prompt), profile, memory.fingerprint), seen)
+    note = note_of(reply, text_of(resent[0]), len(prompt), profile, memory.fingerprint)
+    await memory.notes.write(key, note, seen)
 
     next_prompts = []
     for policy in _POLICIES:
@@ -104,7 +140,7 @@ async def _take(
         # The last token was sampled but never fed back, so the cache has nothing for it.
         reusable = shared_start(seen[:-1], after)
         next_prompts.append(NextPrompt(policy.stop_words, policy.tokens, after, reusable, built.fallback))
-    return Take(end, bool(stops), reply.tokens, shown, next_prompts)
+    return next_prompts
 
 
 def decoder(tokenizer: Any, *, hide: bool) -> Callable[[int], str]:

@@ -11,7 +11,7 @@ from turnstile.cli import terminal
 from turnstile.cli.inspect.checkpoint import Checkpoint
 from turnstile.cli.inspect.findings import Findings
 from turnstile.cli.inspect.inspection import Inspection
-from turnstile.cli.inspect.rehearsal import Rehearsal, Take, decoder
+from turnstile.cli.inspect.rehearsal import NextPrompt, Take, decoder
 from turnstile.cli.prefixes import shared_start
 from turnstile.history.profile import Profile
 
@@ -41,8 +41,13 @@ def _sections(inspection: Inspection) -> Iterator[tuple[str, RenderableType]]:
     for take in rehearsal.takes:
         ending = "at the caller's stop" if take.by_caller else "with the model's"
         yield f"If the reply ends {ending} {take.ended_by!r}", _reply(checkpoint, take)
-        yield "", _policies(checkpoint, rehearsal, take)
+        yield "", _policies(checkpoint, rehearsal.prompt, take.next_prompts, len(rehearsal.next_turn))
     yield "Each next prompt goes on with", _tokens(checkpoint, rehearsal.next_turn)
+    for scene in rehearsal.scenes:
+        table = terminal.table("", "")
+        table.add_row("the model samples", _tokens(checkpoint, scene.sampled))
+        yield f"If the reply holds {scene.holds}", table
+        yield "", _policies(checkpoint, scene.prompt, scene.next_prompts, 0)
 
 
 def _stops(profile: Profile) -> RenderableType:
@@ -63,6 +68,9 @@ def _history(profile: Profile) -> Table:
     table.add_row("keeps an EOS", ("yes" if profile.keeps_eos else "no") + source("keeps_eos"))
     table.add_row("the template", ", ".join(rewrites) or "leaves earlier turns as they were")
     table.add_row("cut from a resent reply", " ".join(map(_spelled, profile.leftovers)) or "nothing")
+    table.add_row("opens or closes a turn", " ".join(map(_spelled, profile.boundaries)) or "no token")
+    if mends := profile.alternation.mends:
+        table.add_row("mended for the template", ", ".join(mends))
     return table
 
 
@@ -84,11 +92,13 @@ def _reply(checkpoint: Checkpoint, take: Take) -> Table:
     return table
 
 
-def _policies(checkpoint: Checkpoint, rehearsal: Rehearsal, take: Take) -> Table:
+def _policies(
+    checkpoint: Checkpoint, prompt: Sequence[int], next_prompts: Sequence[NextPrompt], shown_later: int
+) -> Table:
     table = terminal.table("stop_words", "tokens", "reusable", "history keeps")
-    for after in take.next_prompts:
+    for after in next_prompts:
         # This starts before the reply if the template has rewritten the first prompt.
-        start, end = shared_start(rehearsal.prompt, after.ids), len(after.ids) - len(rehearsal.next_turn)
+        start, end = shared_start(prompt, after.ids), len(after.ids) - shown_later
         kept = _tokens(checkpoint, after.ids[start:end])
         if after.fallback:
             kept.append(f" (fell back: {after.fallback})", "yellow")

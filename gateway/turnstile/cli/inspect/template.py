@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 from turnstile.cli.errors import sentence
-from turnstile.history.layout import chat
-from turnstile.history.messages import Message, parts_of
+from turnstile.history.messages import Message, parts_of, text_of
+from turnstile.history.scenes import chat
 
 _QUESTION = "Qzask"
 
@@ -22,9 +23,16 @@ class LocalTemplate:
         """Why it last refused to render."""
         self._tokenizer = tokenizer
         self._arguments = {**arguments, "chat_template": text, "tokenize": False}
+        self._tools: Sequence[Mapping[str, Any]] | None = None
         self._wants_parts = False
         # A template for a model that sees images may find no text in a plain string.
         self._wants_parts = _QUESTION not in (self._apply(chat(_QUESTION), True, None) or "")
+
+    def offering(self, tools: Sequence[Mapping[str, Any]] | None) -> "LocalTemplate":
+        """The same template, for a request with these tools."""
+        other = copy(self)
+        other._tools = tools
+        return other
 
     async def probe(
         self, messages: Sequence[Message], *, prompt: bool, tools: Sequence[Mapping[str, Any]] | None = None
@@ -32,7 +40,7 @@ class LocalTemplate:
         return self._apply(messages, prompt, tools)
 
     async def render(self, messages: Sequence[Message]) -> str | None:
-        return self._apply(messages, True, None)
+        return self._apply(messages, True, self._tools)
 
     async def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
@@ -50,8 +58,10 @@ class LocalTemplate:
     def _prepared(self, message: Message) -> Message:
         """As vLLM hands a message to a template."""
         prepared = dict(message)
-        if self._wants_parts:
-            prepared["content"] = parts_of(message)
+        in_parts = self._wants_parts and message["role"] != "tool"
+        prepared["content"] = parts_of(message) if in_parts else text_of(message)
+        if "reasoning" in message:
+            prepared["reasoning_content"] = message["reasoning"]
         if calls := message.get("tool_calls"):
             prepared["tool_calls"] = [
                 call
