@@ -3,13 +3,18 @@
 import pytest
 
 from tests.support.apis import ask, ended
-from tests.support.prompts import END, EOS, GLM
+from tests.support.prompts import END, EOS, GLM, TOOLS
 from tests.support.script import ids, say, spelled
 from turnstile.templates import SHIPPED
 
 SWITCHED = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ closer or '<|im_end|>' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+CALL_IN_ITS_OWN_MESSAGE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call><|im_end|>{% endfor %}"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
@@ -54,6 +59,14 @@ def test_a_requests_own_template_gets_its_own_answer(server, stream, template, a
         server, "chat", say(*pieces), stream=stream, chat_template=template, chat_template_kwargs=arguments
     )
     assert (answer.text, answer.finish, answer.stop) == ("A", "stop", None)
+
+
+def test_a_marker_that_the_template_writes_before_a_call_does_not_lose_the_call(server):
+    script = say(END, '<tool_call>{"name": "look", "arguments": {}}</tool_call>', EOS)
+    answer = ask(server, "chat", script, tools=TOOLS, chat_template=CALL_IN_ITS_OWN_MESSAGE)
+    (call,) = answer.events[0]["choices"][0]["message"]["tool_calls"]
+    assert (call["function"]["name"], answer.finish) == ("look", "tool_calls")
+    assert not set(ids(END)) & set(server.given(script)["stop_ids"])
 
 
 def test_the_profile_is_served_and_logged_with_its_sources(server):

@@ -14,6 +14,21 @@ from turnstile.templates import SHIPPED
 
 BLOCK = 16
 
+# It loops over the content, so vLLM passes it parts: none for null, but one for "".
+RESULTS_IN_THE_SAME_TURN = (
+    "{% for m in messages %}{% if m.role == 'tool' %}{{ m.content }}{% else %}"
+    "<|im_start|>{{ m.role }}\n{% for part in m.content %}{{ part.text }}{% endfor %}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "{{ '</s>' if m.tool_calls else '<|im_end|>' }}{% endif %}"
+    "{{ '<|im_end|>' if m.role == 'tool' and loop.previtem.content }}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|im_start|>assistant\n{% endif %}"
+)
+ALTERNATING = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('Roles must alternate') if (m.role == 'user') != loop.index is odd }}{% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}assistant:"
+)
+
 
 @pytest.fixture
 def question():
@@ -178,6 +193,34 @@ def test_ids_that_cannot_be_used_fall_back_and_are_counted(server, question, fie
         resent, tools=fields.get("tools")
     )
     assert fallbacks(server, reason) == before + 1
+
+
+def test_sampled_falls_back_for_an_instruction_that_vllm_moves_to_the_top(server, question):
+    ask(server, "chat", say("hel", "lo", END), messages=[question], history=SAMPLED)
+    before, rest = fallbacks(server, "template"), [question, assistant("hello"), user("R")]
+    resent = [*rest[:2], {"role": "developer", "content": "Be brief."}, rest[2]]
+    given = prompt_for(server, resent, history=SAMPLED)
+    assert given == prompt_ids([{"role": "system", "content": "Be brief."}, *rest])
+    assert fallbacks(server, "template") == before + 1
+
+
+def test_sampled_does_not_close_a_turn_that_null_content_leaves_open(server, question):
+    fields = {"history": SAMPLED, "tools": TOOLS, "chat_template": RESULTS_IN_THE_SAME_TURN}
+    script = say('<tool_call>{"name":"look","arguments":{}}</tool_call>', "</s>")
+    reply = ask(server, "chat", script, messages=[question], **fields).events[0]["choices"][0]["message"]
+    result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "Rain"}
+    given = prompt_for(server, [question, reply, result], **fields)
+    assert reply["content"] is None
+    assert given == server.given(script)["prompt"] + script["say"] + ids("Rain")
+
+
+def test_a_question_that_follows_no_reply_is_served_though_the_roles_must_alternate(server):
+    call = {"id": "call", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "call", "content": "Rain"}
+    messages = [user("P"), user("Q"), {**assistant(None), "tool_calls": [call]}, result, user("R")]
+    assert prompt_for(server, messages, chat_template=ALTERNATING) == ids(
+        f"user: P\n\nQ{END}assistant: {END}tool: Rain{END}user: R{END}assistant:"
+    )
 
 
 def test_nothing_is_noted_under_the_defaults(server, question):
