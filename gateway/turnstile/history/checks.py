@@ -40,18 +40,13 @@ async def check_policies(stage: Stage, profile: Profile) -> list[str]:
     template = _Staged(stage, tools=bool(await stage.with_tools()))
     rules = [{"role": "system", "content": RULE}] if RULE in await stage.instructed() else []
     messages = [*rules, *chat(ASK, REPLY, ASK_2)]
+    reply, dropped = range(len(rules) + 1, len(rules) + 2), closers.closer_under(StopWords.DROP, profile)
 
-    if (
-        await closers.render(template, messages, profile, closers.closer_under(StopWords.DROP, profile))
-        is None
-    ):
+    if await closers.render(template, messages, profile, dropped) is None:
         doubts.append(
             "The chat template does not close every reply alike, so `drop` falls back to `template`."
         )
-    if (
-        await sampled.text_after(template, messages, range(len(rules) + 1, len(rules) + 2), profile, None)
-        is None
-    ):
+    if await sampled.text_after(template, messages, reply, profile, None) is None:
         doubts.append(
             "The chat template does not simply append a new question; most likely it moves the system "
             "message or the tools down to it. Where it does, `sampled` falls back to `canonical`."
