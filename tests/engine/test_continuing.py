@@ -122,6 +122,26 @@ def test_without_a_parser_the_template_adds_nothing_to_a_cut_thought(server):
     assert talk.stored() == [("message", "<think>Let me\nsee", "completed")]
 
 
+@pytest.mark.parametrize("stop_words", ["keep", "drop"])
+def test_earlier_replies_stay_under_the_policy_that_they_had(server, stored_api, stop_words):
+    talk = Talk(server, stored_api, tools=None, history={"stop_words": stop_words}, stop="STOP")
+    before = server.metric("turnstile_history_fallbacks_total")
+    talk.turn(ids("A", "STOP"))
+    first, _ = talk.turn(ids("So", " far"))
+    assert talk.go_on(ids(END))[0] == first + ids("So", " far")
+    assert server.metric("turnstile_history_fallbacks_total") == before
+
+
+def test_a_template_that_demands_alternating_roles_gets_both_questions(server, stream):
+    template = (
+        "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
+        "{{ raise_exception('Roles must alternate.') }}{% endif %}{{ m.content }}</s>{% endfor %}"
+    )
+    talk = Talk(server, "chat", stream=stream, tools=None, chat_template=template)
+    ask(server, "chat", say(step_ms=200), max_time=1e-6, **talk.fields)
+    assert talk.turn(ids("A", "</s>"), messages=[user("R")])[0] == ids("Hello\n\nR</s>")
+
+
 def test_a_stop_after_the_continued_call_leaves_it_finished(tuned, stream):
     talk, cut = Talk(tuned, "chat", stream=stream), after("a barn")
     talk.turn(WHOLE[:cut])
