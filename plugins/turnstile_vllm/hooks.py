@@ -5,7 +5,7 @@ vLLM's contract with a plugin covers only routes and app state, so each row says
 
 A handler takes the place of its target, and is given the original before the target's own arguments. If
 its first parameter is `turn`, it runs only for a request that intake has made a turn of, and is given
-that turn. Any other request goes straight to the original.
+that turn. Any other request goes straight to the original, unless the parameter is a `Turn | None`.
 """
 
 import inspect
@@ -17,7 +17,7 @@ from types import MethodType
 from typing import Any
 
 from turnstile.errors import StartError
-from turnstile.inflight.turn import current_turn
+from turnstile.inflight.turn import Turn, current_turn
 from turnstile_vllm.admission import Admission
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.chats import Chats
@@ -203,4 +203,9 @@ def _hooked(original: Callable[..., Any], handler: Callable[..., Any]) -> Callab
         turn = current_turn.get()
         return handler(turn, original, *args, **kwargs) if turn else original(*args, **kwargs)
 
-    return update_wrapper(in_a_turn if "turn" in inspect.signature(handler).parameters else always, original)
+    def in_any_request(*args: Any, **kwargs: Any) -> Any:
+        return handler(current_turn.get(), original, *args, **kwargs)
+
+    if (turn := inspect.signature(handler).parameters.get("turn")) is None:
+        return update_wrapper(always, original)
+    return update_wrapper(in_any_request if turn.annotation == Turn | None else in_a_turn, original)
