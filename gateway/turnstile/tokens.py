@@ -27,14 +27,30 @@ def cannot_overlap(token: str, added: Collection[str]) -> bool:
     )
 
 
-class PieceCache:
-    """`cuts` are the tokens to cut before, with their ids. It holds at most about `size` bytes."""
+def _where_unrivalled(token: str, added: Collection[str]) -> str:
+    """A pattern for `token`, except where another added token is spelled across its start or its end."""
+    pattern = re.escape(token)
+    for other in () if cannot_overlap(token, added) else added:
+        for start in range(len(other)):
+            shared, beyond = other[start : start + len(token)], other[start + len(token) :]
+            if token.startswith(shared) and (start or beyond):
+                pattern += f"(?!(?<={re.escape(other[:start] + token)}){re.escape(beyond)})"
+    return pattern
 
-    def __init__(self, cuts: Mapping[str, int], encode: Encode, size: int) -> None:
+
+class PieceCache:
+    """`cuts` are the tokens to cut before, with their ids. It holds at most about `size` bytes.
+
+    `added` are all the added tokens, which it needs if one of them can overlap a cut.
+    """
+
+    def __init__(
+        self, cuts: Mapping[str, int], encode: Encode, size: int, added: Collection[str] = ()
+    ) -> None:
         self._cuts = cuts
         self._encode = encode
         self._cut_ids = frozenset(cuts.values())
-        self._cut = re.compile("|".join(map(re.escape, cuts)))
+        self._cut = re.compile("|".join(_where_unrivalled(cut, added) for cut in cuts))
         self._pieces: LRUCache[tuple[Hashable, str], tuple[int, array[int]]] = LRUCache(
             size, lambda entry: entry[0]
         )
@@ -45,9 +61,11 @@ class PieceCache:
         pieces = [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
         known = {piece: entry[1] for piece in pieces if (entry := self._pieces.get((owner, piece)))}
         if new := [piece for piece in dict.fromkeys(pieces) if piece not in known]:
-            encoded = self._split(await self._encode("".join(new)))
-            if len(encoded) != len(new):
-                return await self._encode(text)  # Some text came out as a cut token, as an unknown word can.
+            joined = "".join(new)
+            encoded = self._split(await self._encode(joined))
+            # Text can come out as a cut token, as an unknown word does, and a new neighbour can overlap one.
+            if not len(new) == len(encoded) == len(self._cut.findall(joined, 1)) + 1:
+                return await self._encode(text)
             for piece, ids in zip(new, encoded, strict=True):
                 known[piece] = ids
                 if (size := sys.getsizeof(piece) + 4 * len(ids) + _ENTRY_OVERHEAD) <= self._pieces.maxsize:

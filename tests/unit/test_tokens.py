@@ -87,6 +87,29 @@ def test_text_that_comes_out_as_a_cut_token_is_tokenized_whole():
         assert cached.encode(text) == cached.whole(text)
 
 
+OVERLAPPING = ["]~b]", "[e~[", "]~!b[", "[e~[!"]
+"""As in MiniMax's vocabulary, where a marker can begin with the end of another, or of itself."""
+
+
+@cache
+def overlapping():
+    built = Tokenizer(models.BPE({letter: id_ for id_, letter in enumerate("][~be!a")}, []))
+    built.add_special_tokens(OVERLAPPING)
+    return built
+
+
+@settings(max_examples=100)
+@given(st.lists(st.lists(st.sampled_from([*OVERLAPPING, "]~b", "~b]", "[e~", "e~[", "!", "a"])), max_size=3))
+def test_tokens_that_can_overlap_are_cut_only_where_they_do_not(parts):
+    async def encode(text):
+        return overlapping().encode(text).ids
+
+    cuts = {cut: overlapping().token_to_id(cut) for cut in OVERLAPPING[:2]}
+    pieces, texts = PieceCache(cuts, encode, 2**20, OVERLAPPING), list(map("".join, parts))
+    for text in [*texts, "".join(texts), "".join(reversed(texts))]:
+        assert asyncio.run(pieces.encode(text, "ann")) == overlapping().encode(text).ids
+
+
 def test_only_the_new_pieces_are_tokenized():
     cached = Cached()
     cached.encode(f"one{END}two{END}")
