@@ -35,6 +35,9 @@ abort_release = Histogram(
 loops = Counter("turnstile_loops", "Replies that the loop guard found looping, whether or not it cut them.")
 
 markers_repaired = Counter("turnstile_markers_repaired", "Markers dropped from the end of resent replies.")
+escaped_prompts = Counter(
+    "turnstile_escaped_prompts", "Prompts whose chat spelled a control token, which was kept as text."
+)
 history_fallbacks = _counter(
     "history_fallbacks", "Prompts that could not be built under the history policy.", "reason", Fallback
 )

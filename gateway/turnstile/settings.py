@@ -32,6 +32,7 @@ from pydantic_settings import (
 )
 
 from turnstile.errors import StartError
+from turnstile.escaping.scope import Escape
 from turnstile.history.policy import CONFLICT, Policy, StopWords, Tokens
 from turnstile.stops.loops import LoopRule
 from turnstile.stops.patterns import Pattern, PatternError, compile_all
@@ -113,6 +114,7 @@ class Settings(BaseSettings):
 
     history: HistorySettings = HistorySettings()
     profile: ProfileSettings = ProfileSettings()
+    escape_control_tokens: Escape = Escape.TURNS
 
     store: str = Field(default_factory=_default_store)
     store_ttl: Timeout = 30 * 86400

@@ -25,6 +25,7 @@ from turnstile_vllm.admission import Admission
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.chats import Chats
 from turnstile_vllm.engine import VllmEngine
+from turnstile_vllm.escaping import Escaping
 from turnstile_vllm.harmony import Harmony, harmony_thoughts
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.outputs import Outputs
@@ -50,7 +51,7 @@ async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gatew
 
     engine = VllmEngine(llm, settings.stuck_time)
     if "generate" in await llm.get_supported_tasks():
-        hooks.check(llm, llm.output_processor, state)
+        hooks.check(llm, llm.renderer, llm.output_processor, state)
         vocabulary = checkpoint.read_vocabulary(llm.renderer.tokenizer, llm.model_config)
         templates = Templates(llm.renderer, vocabulary, settings.profile)
         model = await _describe(state.online_renderer, templates, vocabulary, args, settings)
@@ -104,14 +105,14 @@ async def _hook_turns(
     named = checkpoint.read_eos(llm.renderer.tokenizer, llm.model_config)
     eos = frozenset([*named["tokenizer"], *named["generation_config"]])  # Those that the engine stops on.
     tokenizing = Tokenizing(llm.renderer, llm.model_config.max_model_len)
-    await tokenizing.cache_pieces(
-        model.profile.leftovers, model.vocabulary, gateway.settings.token_cache_size
-    )
+    await tokenizing.cache_pieces(model.profile, model.vocabulary, gateway.settings.token_cache_size)
+    escaping = Escaping(online, model, gateway.settings.escape_control_tokens)
     parser = online.parser.reasoning_parser_cls if online.parser else None
     thoughts = harmony_thoughts if model.is_harmony else parsed_thoughts(llm, parser, model.vocabulary.added)
     calls = Calls(online, eos)
 
-    hooks.install(Prompts(online, gateway, templates, tokenizing), tokenizing, on=[online, llm.renderer])
+    prompts = Prompts(online, gateway, templates, escaping, tokenizing)
+    hooks.install(prompts, tokenizing, on=[online, llm.renderer])
     hooks.install(
         Admission(llm, gateway, thoughts, eos),
         Outputs(llm.output_processor, engine, gateway.inflight),

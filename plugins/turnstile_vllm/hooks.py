@@ -83,6 +83,8 @@ HOOKS = (
          "To edit a transcript and its rendering, on every API at once."),
     Hook(f"{_RENDERER}.render_messages", "messages params", None,
          "To render a short chat without waking vLLM's thread."),
+    Hook(_RENDERER, "_executor", None,
+         "To search and tokenize a long chat in vLLM's own thread, where others' work queues with it."),
     Hook(f"{_RENDERER}.tokenize_prompt_async", "prompt params", Tokenizing.tokenize,
          "To hand over ids in place of text, before the token budget is computed from them."),
 

@@ -14,6 +14,7 @@ from vllm.renderers import BaseRenderer, ChatParams
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from turnstile import metrics
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
 from turnstile.history.messages import Message
@@ -24,11 +25,9 @@ from turnstile.pacing import pause_if_many
 from turnstile.templates import NO_TEMPLATE
 from turnstile.vocabulary import Vocabulary
 from turnstile_vllm import checkpoint
+from turnstile_vllm.escaping import Escaping, Rendered, RenderMessages
 from turnstile_vllm.messages import readable
 from turnstile_vllm.tokenizing import Tokenizing
-
-Rendered = tuple[Any, dict[str, Any]]
-RenderMessages = Callable[[Sequence[Message], ChatParams], Awaitable[Rendered]]
 
 _PER_CALL = frozenset({"add_generation_prompt", "continue_final_message", "tokenize"})
 _FEW_MESSAGES, _FEW_CHARACTERS = 8, 4096
@@ -42,7 +41,7 @@ class Templates:
         self.tokenizer: Any = renderer.tokenizer
         self.fingerprint = checkpoint.fingerprint(self.tokenizer, vocabulary)
         self.renders_ids = is_mistral_tokenizer(self.tokenizer) or renderer.model_config.enable_prompt_embeds
-        self._render: RenderMessages = renderer.render_messages_async  # type: ignore[assignment]
+        self.render: RenderMessages = renderer.render_messages_async  # type: ignore[assignment]
         self._vocabulary = vocabulary
         self._eos = checkpoint.read_eos(self.tokenizer, renderer.model_config)
         self._overrides = overrides
@@ -50,7 +49,7 @@ class Templates:
 
     async def text(self, messages: Sequence[Message], params: ChatParams) -> str | None:
         try:
-            _, prompt = await self._render(messages, params)
+            _, prompt = await self.render(messages, params)
         except Exception:  # A template is free to raise anything.
             return None
         if "prompt" in prompt:
@@ -60,7 +59,7 @@ class Templates:
     async def output(self, params: ChatParams) -> Literal["text", "ids"] | None:
         """What the renderer makes of a chat; None if the model has no template."""
         try:
-            _, prompt = await self._render([{"role": "user", "content": "Hello"}], params)
+            _, prompt = await self.render([{"role": "user", "content": "Hello"}], params)
         except Exception as error:
             return None if isinstance(error, ChatTemplateResolutionError) else "text"
         return "ids" if "prompt_token_ids" in prompt else "text"
@@ -88,12 +87,17 @@ class Templates:
         return profile
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _RequestTemplate:
+    """Its renderings may hold marks, which its `encode` understands."""
+
     templates: Templates
+    escaping: Escaping
     tokenizing: Tokenizing
     params: ChatParams
+    profile: Profile
     turn: Turn
+    has_marked: bool = False
 
     @property
     def continues(self) -> bool:
@@ -104,7 +108,19 @@ class _RequestTemplate:
         return _digest(self.params, _PER_CALL, self.templates.fingerprint)
 
     async def render(self, messages: Sequence[Message]) -> str | None:
-        return await self.templates.text(messages, self.params)
+        try:
+            marked = await self.marked(self.templates.render, messages)
+        except Exception:  # A template is free to raise anything.
+            return None
+        return marked[1]["prompt"] if marked else await self.templates.text(messages, self.params)
+
+    async def marked(
+        self, render: RenderMessages, messages: Sequence[Message], *, short: bool = False
+    ) -> Rendered | None:
+        sent = self.turn.transcript
+        rendered = await self.escaping.render(render, messages, self.params, self.profile, sent, short=short)
+        self.has_marked |= rendered is not None
+        return rendered
 
     async def encode(self, text: str) -> list[int]:
         return await self.tokenizing.encode(text, self.turn)
@@ -112,25 +128,38 @@ class _RequestTemplate:
 
 class Prompts:
     def __init__(
-        self, online: OnlineRenderer, gateway: Gateway, templates: Templates, tokenizing: Tokenizing
+        self,
+        online: OnlineRenderer,
+        gateway: Gateway,
+        templates: Templates,
+        escaping: Escaping,
+        tokenizing: Tokenizing,
     ) -> None:
         self._online = online
         self._gateway = gateway
         self._templates = templates
+        self._escaping = escaping
         self._tokenizing = tokenizing
 
     async def render(
-        self, turn: Turn, render: RenderMessages, messages: Sequence[Message], params: ChatParams
+        self, turn: Turn | None, render: RenderMessages, messages: Sequence[Message], params: ChatParams
     ) -> Rendered:
-        built = await self._build(turn, messages, params)
+        """The prompt's text may hold marks, which `Tokenizing.tokenize` takes out again."""
+        if turn is None:
+            return await self._render_without_history(render, readable(messages), params)
+        template = await self._template(turn, params)
+        built = await self._build(turn, messages, template)
+        trivial = turn.profile is self._gateway.model.profile and _is_trivial(built.messages, params)
+        if trivial:
+            render = self._render_in_place
         try:
-            if turn.profile is self._gateway.model.profile and _is_trivial(built.messages, params):
-                in_place: Callable[..., Any] = self._online.renderer.render_messages
-                conversation, prompt = in_place(built.messages, params)
-            else:
-                conversation, prompt = await render(built.messages, params)
+            unbuilt = built.text is None and built.ids is None
+            marked = await template.marked(render, built.messages, short=trivial) if unbuilt else None
+            conversation, prompt = marked or await render(built.messages, params)
         except ChatTemplateResolutionError:
             raise Refusal(NO_TEMPLATE, "messages") from None
+        if template.has_marked and turn.api.row.generates:
+            metrics.escaped_prompts.inc()
         if built.text is not None:
             prompt["prompt"] = built.text
         if built.ids is not None:
@@ -138,6 +167,20 @@ class Prompts:
             if turn.options.wants_prompt_text:
                 prompt["prompt"] = self._templates.tokenizer.decode(built.ids, skip_special_tokens=False)
         return conversation, prompt
+
+    async def _render_in_place(self, messages: Sequence[Message], params: ChatParams) -> Rendered:
+        render: Callable[..., Any] = self._online.renderer.render_messages
+        conversation, prompt = render(messages, params)
+        return conversation, prompt
+
+    async def _render_without_history(
+        self, render: RenderMessages, messages: Sequence[Message], params: ChatParams
+    ) -> Rendered:
+        """For vLLM's other routes that render a chat, such as /v1/chat/completions/render."""
+        profile = await self._templates.profile(params)
+        if marked := await self._escaping.render(render, messages, params, profile, messages):
+            metrics.escaped_prompts.inc()
+        return marked or await render(messages, params)
 
     async def preprocess(
         self,
@@ -157,15 +200,20 @@ class Prompts:
                 self._online.reasoning_effort_map,
             )
             defaults = {"tools": how.get("tool_dicts"), "tokenize": self._templates.renders_ids}
-            await self._build(turn, messages, params.with_defaults(how["default_template_kwargs"] | defaults))
+            params = params.with_defaults(how["default_template_kwargs"] | defaults)
+            await self._build(turn, messages, await self._template(turn, params))
         return conversation, inputs
 
-    async def _build(self, turn: Turn, messages: Sequence[Message], params: ChatParams) -> Prompt:
+    async def _template(self, turn: Turn, params: ChatParams) -> _RequestTemplate:
+        profile = await self._templates.profile(params)
+        return _RequestTemplate(self._templates, self._escaping, self._tokenizing, params, profile, turn)
+
+    async def _build(self, turn: Turn, messages: Sequence[Message], template: _RequestTemplate) -> Prompt:
         await pause_if_many(messages)
         return await turn.build_prompt(
             readable(messages),
-            await self._templates.profile(params),
-            _RequestTemplate(self._templates, self._tokenizing, params, turn),
+            template.profile,
+            template,
             turn.options.window(self._online.model_config.max_model_len),
             self._gateway.sessions,
         )
@@ -178,8 +226,13 @@ def _is_trivial(messages: Sequence[Message], params: ChatParams) -> bool:
         len(messages) <= _FEW_MESSAGES
         and not (arguments.get("tools") or arguments.get("documents") or arguments.get("tokenize"))
         and all(isinstance(message.get("content"), str) and len(message) == 2 for message in messages)
-        and sum(len(message["content"]) for message in messages) <= _FEW_CHARACTERS
+        and sum(len(message["content"]) + len(message["role"]) for message in messages) <= _FEW_CHARACTERS
+        and all(isinstance(value, int | None) or _is_short(value) for value in arguments.values())
     )
+
+
+def _is_short(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= _FEW_CHARACTERS
 
 
 def _digest(params: ChatParams, without: frozenset[str], salt: str = "") -> str:

@@ -1,7 +1,7 @@
 """Turning a turn's prompt into ids: through the piece cache, and not at all if it cannot fit."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,9 +9,12 @@ from typing import Any
 from vllm.renderers import BaseRenderer, TokenizeParams
 
 from turnstile.errors import ContextFull
+from turnstile.escaping.marks import MARK
+from turnstile.history.profile import Profile
 from turnstile.inflight.turn import Turn
-from turnstile.tokens import PieceCache, cannot_overlap
+from turnstile.tokens import PieceCache
 from turnstile.vocabulary import Vocabulary
+from turnstile_vllm.marked import MarkedPrompts
 
 logger = logging.getLogger(__name__)
 
@@ -31,32 +34,43 @@ class Tokenizing:
     def __init__(self, renderer: BaseRenderer[Any], context: int) -> None:
         self._tokenizer: Any = renderer.tokenizer
         self._tokenize: Tokenize = renderer.tokenize_prompt_async  # type: ignore[assignment]
+        self._marked = MarkedPrompts(renderer)
         self._context = context
         self._cache: PieceCache | None = None
 
-    async def cache_pieces(self, markers: Iterable[str], vocabulary: Vocabulary, size: int) -> None:
-        """Turn the cache on, cutting before those of `markers` where that is safe."""
+    async def cache_pieces(self, profile: Profile, vocabulary: Vocabulary, size: int) -> None:
+        """Turn the cache on, cutting before those of the profile's markers where that is safe."""
+        if not size:
+            return
         flags = getattr(self._tokenizer, "added_tokens_decoder", {})
-        cuts = {
+        candidates = {
             marker: id_
-            for marker in markers
+            for marker in (*profile.leftovers, *profile.boundaries)
             if (id_ := vocabulary.id_of(marker)) is not None
             and id_ in flags
             and not (flags[id_].lstrip or flags[id_].single_word or flags[id_].normalized)
-            and cannot_overlap(marker, vocabulary.added.values())
+            and not marker[0].isspace()
         }
-        if size and cuts and await (cache := PieceCache(cuts, self._encode, size)).is_exact():
-            self._cache = cache
-        elif size:
+        cuts = {
+            marker: id_
+            for marker, id_ in candidates.items()
+            if await PieceCache({marker: id_}, self._encode, size).is_exact()
+        }
+        if cuts:
+            self._cache = PieceCache(cuts, self._encode, size, vocabulary.added.values())
+        else:
             logger.info("This tokenizer and template offer no safe cut, so every prompt is tokenized whole.")
 
     async def encode(self, text: str, turn: Turn) -> list[int]:
+        """A marked spelling matches no cut, and a piece's marks are part of its key in the cache."""
         await self._refuse_hopeless(text)
         if self._cache and turn.owner is not None and len(text) > _SHORT:
             return await self._cache.encode(text, (turn.owner, turn.options.cache_salt))
         return await self._encode(text)
 
     async def _encode(self, text: str) -> list[int]:
+        if MARK in text:
+            return await self._marked.encode(text)
         if len(text) <= _SHORT:
             return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
         ids: list[int] = (await self._tokenize({"prompt": text}, _PLAIN))["prompt_token_ids"]
@@ -66,7 +80,8 @@ class Tokenizing:
         """Tokenize a suspiciously long text only until it overflows, in slices, so that others can too."""
         if len(text) <= max(self._context * _SUSPECT_CHARACTERS, 4 * _SLICE):
             return
-        least = len(text) // self._tokenizer.max_chars_per_token
+        unread = len(MARK) if MARK in text else 0  # At most one mark goes with each token.
+        least = len(text) // (self._tokenizer.max_chars_per_token + unread)
         counted = 0
         for start in range(0, len(text), _SLICE):
             if max(least, counted) >= self._context:
@@ -74,10 +89,10 @@ class Tokenizing:
             counted += len(await self._encode(text[start : start + _SLICE])) - _SLICE_ERROR
 
     async def tokenize(
-        self, turn: Turn, tokenize: Tokenize, prompt: dict[str, Any], params: TokenizeParams
+        self, turn: Turn | None, tokenize: Tokenize, prompt: dict[str, Any], params: TokenizeParams
     ) -> Any:
-        if not turn.api.row.generates or self._tokenizer is None or "encoder_prompt" in prompt:
-            return await tokenize(prompt, params)
+        if not (turn and turn.api.row.generates) or self._tokenizer is None or "encoder_prompt" in prompt:
+            return await tokenize(await self._marked.for_vllm(prompt, params), params)
         if turn.options.truncate:
             params = replace(params, truncate_prompt_tokens=None)  # vLLM's would cut inside a message.
         text = prompt.get("prompt")
@@ -85,7 +100,7 @@ class Tokenizing:
         if turn.api.row.adds_second_bos and text and bos and text.startswith(bos):
             params = replace(params, add_special_tokens=False)
         if params.truncate_prompt_tokens is not None or "prompt_embeds" in prompt:
-            return await tokenize(prompt, params)
+            return await tokenize(await self._marked.for_vllm(prompt, params), params)
 
         if text and "prompt_token_ids" not in prompt:
             if prompt.keys() == {"prompt"} and self._is_plain(params):
@@ -93,7 +108,8 @@ class Tokenizing:
             else:
                 await self._refuse_hopeless(text)
         # Without its limit vLLM tokenizes to the end, which gives the true count.
-        tokenized = await tokenize(prompt, replace(params, max_total_tokens=None))
+        params = replace(params, max_total_tokens=None)
+        tokenized = await tokenize(await self._marked.for_vllm(prompt, params), params)
         if (count := len(tokenized["prompt_token_ids"])) >= self._context:
             raise ContextFull(self._context, count)
         return tokenized

@@ -1,0 +1,145 @@
+"""Marking all of a request's text that can reach the template."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import is_
+from typing import Any
+
+from pydantic import BaseModel
+
+from turnstile.escaping.marks import Spellings
+from turnstile.escaping.scope import Scope
+from turnstile.history.messages import Message, ending_of, with_ending
+
+_MEDIA = frozenset(
+    {"image_url", "audio_url", "video_url", "input_audio", "uuid", "data"}
+    | {"image_embeds", "audio_embeds", "video_embeds"}
+)
+"""The keys of a part that vLLM loads, and does not show to the template."""
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: Sequence[Message]
+    arguments: Mapping[str, Any]
+    """The template's other variables, such as tools and documents."""
+
+
+def marked(chat: Chat, scope: Scope, sent: Sequence[Message]) -> list[Chat]:
+    """Nothing if `chat` has nothing to mark. Otherwise the chat to render, and perhaps a second choice.
+
+    The second leaves more tokens in the replies. It is for a template that looks for those, which shows
+    in that the two give different texts.
+
+    `sent` is the transcript before the history policy edited it. What the policy has put at the end of a
+    reply, such as a stop word or a closer, is not the caller's text, and is left as it is.
+    """
+    marker = _Marker(scope.anywhere, sent)
+    arguments = with_strings(chat.arguments, scope.anywhere.mark)
+    strict = [marker.message(message, scope.in_replies) for message in chat.messages]
+    if arguments is chat.arguments and all(map(is_, strict, chat.messages)):
+        return []
+    if scope.in_replies is scope.of_turns:
+        return [Chat(strict, arguments)]
+    lenient = [
+        marker.message(message, scope.of_turns) if _is_reply(message) and edited is not message else edited
+        for message, edited in zip(chat.messages, strict, strict=True)
+    ]
+    return [Chat(strict, arguments), *([Chat(lenient, arguments)] if lenient != strict else [])]
+
+
+def with_strings(value: Any, edit: Callable[[str], str]) -> Any:
+    """`value` with every string in it edited, keys too. It is the same object if no string changed."""
+    if isinstance(value, str):
+        return edit(value)
+    if isinstance(value, dict):
+        return _rebuilt(value, {with_strings(k, edit): with_strings(v, edit) for k, v in value.items()})
+    if isinstance(value, list | tuple):
+        return _rebuilt(value, [with_strings(entry, edit) for entry in value])
+    if isinstance(value, BaseModel):
+        fields = value.model_dump()
+        return value if (edited := with_strings(fields, edit)) is fields else edited
+    return value
+
+
+def _rebuilt(old: Any, new: Any) -> Any:
+    """`old`, unless `new` holds another object somewhere."""
+    same = len(old) == len(new) and all(map(is_, old, new))
+    return old if same and (not isinstance(new, dict) or all(map(is_, old.values(), new.values()))) else new
+
+
+def _is_reply(message: Message) -> bool:
+    return message.get("role") == "assistant"
+
+
+class _Marker:
+    def __init__(self, spellings: Spellings, sent: Sequence[Message]) -> None:
+        self._spellings = spellings
+        self._sent = sent
+
+    def message(self, message: Message, in_replies: Spellings) -> Message:
+        if not _is_reply(message):
+            return self._fields(message, self._spellings)
+        edited = self._fields(message, in_replies)
+        if edited is not message and (added := self._added_by_history(ending := ending_of(message))):
+            return with_ending(edited, in_replies.mark(ending.removesuffix(added)) + added)
+        return edited
+
+    def _fields(self, message: Message, in_content: Spellings) -> Message:
+        def field(name: str, value: Any) -> Any:
+            if name == "content" and isinstance(value, list):
+                return _rebuilt(value, [_part(part, in_content) for part in value])
+            if name == "tool_calls" and isinstance(value, list):
+                return _rebuilt(value, [self._call(call) for call in value])
+            return with_strings(value, (in_content if name == "content" else self._spellings).mark)
+
+        edited: Message = _rebuilt(message, {name: field(name, value) for name, value in message.items()})
+        return edited
+
+    def _call(self, call: Any) -> Any:
+        match call:
+            case {"function": {"arguments": str(arguments)} as function}:
+                rest = {**call, "function": {**function, "arguments": None}}
+                edited, text = with_strings(rest, self._spellings.mark), self._arguments(arguments)
+                if edited is rest and text is arguments:
+                    return call
+                return {**edited, "function": {**edited["function"], "arguments": text}}
+        return with_strings(call, self._spellings.mark)
+
+    def _arguments(self, text: str) -> str:
+        """vLLM parses these for the template, so a spelling may hide behind JSON's escapes."""
+        spelled = self._spellings.occur_in(text)
+        if not (spelled or "\\" in text):
+            return text
+        try:
+            parsed = json.loads(text)
+        except ValueError:
+            return self._spellings.mark(text)
+        edited = with_strings(parsed, self._spellings.mark)
+        return json.dumps(edited) if spelled or edited is not parsed else text
+
+    def _added_by_history(self, ending: str) -> str:
+        if ending in self._endings:
+            return ""
+        own = max(filter(ending.startswith, self._endings), key=len, default=ending)
+        added = ending.removeprefix(own)
+        # A shorter reply may begin like this one by chance, and the rest would then be the caller's.
+        return "" if any(text in added for text in self._endings_with_spellings) else added
+
+    @cached_property
+    def _endings(self) -> set[str]:
+        return set(map(ending_of, filter(_is_reply, self._sent)))
+
+    @cached_property
+    def _endings_with_spellings(self) -> list[str]:
+        return list(filter(self._spellings.occur_in, self._endings))
+
+
+def _part(part: Any, spellings: Spellings) -> Any:
+    if not isinstance(part, dict):
+        return with_strings(part, spellings.mark)
+    shown = {key: value for key, value in part.items() if key not in _MEDIA}
+    edited = with_strings(shown, spellings.mark)
+    return part if edited is shown else edited | {key: part[key] for key in _MEDIA & part.keys()}

@@ -1,0 +1,108 @@
+"""Marking the places at which a text spells a control token."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from itertools import accumulate, groupby
+
+
+def _secret(first: str) -> str:
+    """Digits alone pass unchanged through `tojson`, `repr`, `upper` and `trim`.
+
+    The first occurs nowhere else in it, so the digits of a text cannot shift the place where it is found.
+    """
+    return first + "".join(secrets.choice("01234567") for _ in range(19))
+
+
+MARK = _secret("9")
+"""Stands inside a spelling that must stay text. No caller can know it."""
+
+_SEAM = _secret("8")
+"""Follows a text that ends as a spelling begins. Only the rendering shows whether the rest comes next."""
+
+_SLICE = 2**17
+"""A search holds the interpreter's lock, so none covers more characters than this."""
+
+_LAST_WORD = re.compile(r".*[^\W_](?=\W)", re.DOTALL)
+
+
+def unmarked(text: str) -> str:
+    return text.replace(MARK, "").replace(_SEAM, "")
+
+
+class Spellings:
+    """The spellings of a set of control tokens."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        # A template could supply the white space around a token, so a spelling goes without it.
+        spellings = sorted(filter(_can_be_marked, {token.strip() for token in tokens}))
+        self._marked = {spelling: _with_mark(spelling) for spelling in spellings}
+        self._openings = {spelling[:end] for spelling in spellings for end in range(1, len(spelling))}
+        self._longest = max(map(len, spellings), default=0)
+        self._first = re.compile(_any_of(sorted({spelling[0] for spelling in spellings})))
+        self._whole = re.compile(_any_of(spellings))
+
+    def occur_in(self, text: str) -> bool:
+        return any(
+            self._whole.search(text, start, start + _SLICE + self._longest)
+            for start in range(0, len(text), _SLICE)
+        )
+
+    def mark(self, text: str) -> str:
+        """`text` itself if there is nothing to mark. Whatever is rendered from it has to be settled."""
+        if len(text) > _SLICE:
+            slices = [text[start : start + _SLICE] for start in range(0, len(text), _SLICE)]
+            marked = list(map(self._mark_slice, slices))
+            return text if marked == slices else "".join(marked)
+        # Templates compare words such as a role or a type, and a seam would change the outcome.
+        return text if text.isidentifier() and not self.occur_in(text) else self._mark_slice(text)
+
+    def _mark_slice(self, text: str) -> str:
+        if not self._first.search(text):
+            return text
+        while found := set(self._whole.findall(text)):  # Again, for any that overlapped another.
+            for spelling in sorted(found):
+                text = text.replace(spelling, self._marked[spelling])
+        end = len(text.rstrip())  # The template may trim it.
+        starts = self._first.finditer(text, max(end - self._longest, 0), end)
+        if any(text[first.start() : end] in self._openings for first in starts):
+            return text[:end] + _SEAM + text[end:]
+        return text
+
+    def settle(self, rendering: str) -> str:
+        """Turn each seam that has ended up inside a spelling into a mark, and drop the others."""
+        first, *rest = stretches = rendering.split(_SEAM)
+        text = "".join(stretches)
+        seams = accumulate(map(len, stretches))
+        settled = [first]
+        for seam, stretch in zip(seams, rest, strict=False):
+            settled += [MARK, stretch] if self._spans(text, seam) else [stretch]
+        return text if len(settled) == len(stretches) else "".join(settled)
+
+    def _spans(self, text: str, place: int) -> bool:
+        starts = self._first.finditer(text, max(place - self._longest, 0), place)
+        matches = (self._whole.match(text, first.start()) for first in starts)
+        return any(match and match.end() > place for match in matches)
+
+
+def _can_be_marked(spelling: str) -> bool:
+    """One character has no inside, and a digit at either end could be found in a mark."""
+    return len(spelling) > 1 and not (spelling[0].isdigit() or spelling[-1].isdigit())
+
+
+def _with_mark(spelling: str) -> str:
+    """Tokenizers part a word from the punctuation after it anyway, so a mark there seldom changes the ids."""
+    word = _LAST_WORD.match(spelling)
+    place = word.end() if word else 1
+    return spelling[:place] + MARK + spelling[place:]
+
+
+def _any_of(texts: list[str]) -> str:
+    """A pattern for the longest of the sorted `texts`. It is a trie, since there can be thousands."""
+    branches = [
+        re.escape(first) + _any_of([text[1:] for text in group]) if first else ""
+        for first, group in groupby(texts, lambda text: text[:1])
+    ]
+    if len(branches) == 1:
+        return branches[0]
+    return f"(?:{'|'.join(reversed(branches))})" if branches else "(?!)"

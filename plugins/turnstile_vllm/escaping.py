@@ -1,0 +1,102 @@
+"""Rendering a chat with the control tokens that it spells marked, for `Tokenizing` to encode as text."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+from vllm.renderers import ChatParams
+from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.utils.async_utils import make_async
+from vllm.utils.mistral import is_mistral_tokenizer
+
+from turnstile.errors import Refusal
+from turnstile.escaping.chats import Chat, marked, with_strings
+from turnstile.escaping.marks import MARK, unmarked
+from turnstile.escaping.scope import Escape, Scope, turn_markers
+from turnstile.history.messages import Message
+from turnstile.history.profile import Profile
+from turnstile.model import Model
+
+Rendered = tuple[Any, dict[str, Any]]
+RenderMessages = Callable[[Sequence[Message], ChatParams], Awaitable[Rendered]]
+
+
+class Escaping:
+    def __init__(self, online: OnlineRenderer, model: Model, escape: Escape) -> None:
+        self._executor = online.renderer._executor
+        self._defaults: Mapping[str, Any] = online.default_chat_template_kwargs
+        self._vocabulary = model.vocabulary
+        # Mistral's tokenizer reads no control token in any text, so its rendering must not be tokenized.
+        self._is_off = escape is Escape.NONE or is_mistral_tokenizer(online.renderer.tokenizer)
+        self._markers = turn_markers(model.profile, model.vocabulary)
+        self._scope_of = lru_cache(16)(partial(Scope.of, escape, vocabulary=model.vocabulary))
+        self._scope = self._scope_of(self._markers)
+
+    async def render(
+        self,
+        render: RenderMessages,
+        messages: Sequence[Message],
+        params: ChatParams,
+        profile: Profile,
+        sent: Sequence[Message],
+        *,
+        short: bool = False,
+    ) -> Rendered | None:
+        """The rendering, with marks in the prompt's text and nowhere else. None if it needs no mark.
+
+        A `short` chat takes less time to search than to hand to vLLM's thread.
+        """
+        if self._is_off:
+            return None
+        scope, chat = await self._scope_for(profile), Chat(messages, self._of_the_request(params))
+        try:
+            chats = (
+                marked(chat, scope, sent)
+                if short
+                else await make_async(marked, self._executor)(chat, scope, sent)
+            )
+        except RecursionError:
+            raise Refusal("A tool call's arguments are nested too deeply.", "messages") from None
+        try:
+            renderings = [await render(chat.messages, _as_text(params, chat.arguments)) for chat in chats]
+        except Exception:
+            # The error may quote a mark. If the template refuses the chat as it is, let it say why.
+            await render(messages, params)
+            raise Refusal(
+                "The chat template cannot render a control token here as text.", "messages"
+            ) from None
+        # Some renderers give ids whatever is asked for, and so does any if the prompt holds embeddings.
+        if not renderings or any("prompt_token_ids" in prompt for _, prompt in renderings):
+            return None
+        return await make_async(_settled, self._executor)(renderings, scope)
+
+    async def _scope_for(self, profile: Profile) -> Scope:
+        """A request's own template or arguments can add to the model's markers, but take none away."""
+        if (markers := turn_markers(profile, self._vocabulary)) <= self._markers:
+            return self._scope
+        return await make_async(self._scope_of, self._executor)(self._markers | markers)
+
+    def _of_the_request(self, params: ChatParams) -> dict[str, Any]:
+        """The operator's arguments are as trusted as the template is."""
+        return {
+            name: value
+            for name, value in params.chat_template_kwargs.items()
+            if name != "chat_template" and value != self._defaults.get(name)
+        }
+
+
+def _as_text(params: ChatParams, arguments: Mapping[str, Any]) -> ChatParams:
+    return replace(
+        params, chat_template_kwargs={**params.chat_template_kwargs, **arguments, "tokenize": False}
+    )
+
+
+def _settled(renderings: Sequence[Rendered], scope: Scope) -> Rendered | None:
+    (conversation, prompt), *others = renderings
+    for other in others:
+        if unmarked(other[1]["prompt"]) != unmarked(prompt["prompt"]):
+            conversation, prompt = other
+    text = scope.anywhere.settle(prompt["prompt"])
+    # `echo` reads the last message of the conversation.
+    return (with_strings(conversation, unmarked), {**prompt, "prompt": text}) if MARK in text else None

@@ -1,0 +1,63 @@
+"""Tokenizing a prompt that holds marks, with the options that vLLM's own call of the tokenizer honours."""
+
+from functools import cached_property
+from typing import Any
+
+from vllm.renderers import BaseRenderer, TokenizeParams
+from vllm.utils.async_utils import make_async
+
+from turnstile.escaping.marks import MARK, unmarked
+from turnstile.escaping.stretches import Stretches, within
+
+
+class MarkedPrompts:
+    def __init__(self, renderer: BaseRenderer[Any]) -> None:
+        self._tokenizer: Any = renderer.tokenizer
+        self._executor = renderer._executor
+        # Under this flag vLLM has the template tokenize a chat, and that adds no BOS or EOS.
+        self._never_adds = renderer.model_config.enable_prompt_embeds
+
+    async def encode(self, text: str) -> list[int]:
+        return (await make_async(self._stretches.tokenize, self._executor)(text)).ids
+
+    async def for_vllm(self, prompt: dict[str, Any], params: TokenizeParams) -> dict[str, Any]:
+        """vLLM must never see a mark, nor tokenize a text that had one. Any other prompt is left as it is."""
+        if MARK not in (text := prompt.get("prompt") or ""):
+            return prompt
+        if "prompt_token_ids" in prompt:
+            return prompt | {"prompt": unmarked(text)}
+        offsets = params.return_token_offsets and self._tokenizer.is_fast and prompt.keys() == {"prompt"}
+        return prompt | await make_async(self._tokenize, self._executor)(text, params, offsets)
+
+    def _tokenize(self, text: str, params: TokenizeParams, offsets: bool) -> dict[str, Any]:
+        room = params.truncate_prompt_tokens
+        if room is not None and room < 0:
+            room = params.max_truncation_tokens
+        from_end = room is not None and (params.truncation_side or self._tokenizer.truncation_side) == "left"
+        if params.max_total_tokens is not None:
+            text = within(text, params.max_total_tokens, from_end=from_end)
+        tokenized = self._stretches.tokenize(text, offsets=offsets)
+
+        before, after = self._added if params.add_special_tokens and not self._never_adds else ([], [])
+        kept = slice(None)
+        if room is not None and params.truncation_side is None:
+            # With no side named the tokenizer truncates, and spares what it adds. Otherwise vLLM cuts later.
+            length = max(room - len(before + after), 0)
+            kept = slice(max(len(tokenized.ids) - length, 0), None) if from_end else slice(length)
+        fields = {"prompt": unmarked(text), "prompt_token_ids": before + tokenized.ids[kept] + after}
+        if offsets:
+            nowhere = [(0, 0)]
+            spans = nowhere * len(before) + tokenized.offsets[kept] + nowhere * len(after)
+            return fields | {"prompt_token_offsets": spans}
+        return fields
+
+    @cached_property
+    def _stretches(self) -> Stretches:
+        return Stretches(self._tokenizer)
+
+    @cached_property
+    def _added(self) -> tuple[list[int], list[int]]:
+        """What `add_special_tokens` puts before a text, and after it."""
+        plain, full = (self._tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
+        start = full.index(plain[0])
+        return full[:start], full[start + len(plain) :]
