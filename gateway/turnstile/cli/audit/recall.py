@@ -66,9 +66,10 @@ class Recall:
         if variant.token is None:
             stop_words = StopWords.DROP if variant.kind is Kind.DROP else StopWords.TEMPLATE
             return self._ids([told, reply, question, answer], stop_words)
-        # The server would repair a reply that ends in the token, so a letter follows it and is then cut out.
-        one, other = (self._ids([told, reply + variant.token + letter, question, answer]) for letter in "xy")
-        return one[: shared_start(one, other)] + one[-shared_end(one, other) :]
+        # The server would drop the token from a reply, or keep it as text. So a word holds its place.
+        one, other = (self._ids([told, f"{reply} {word}", question, answer]) for word in "aI")
+        token = self._tokenize(prompt=variant.token)
+        return one[: shared_start(one, other)] + token + one[-shared_end(one, other) :]
 
     def _ids(self, texts: Sequence[str], stop_words: StopWords = StopWords.TEMPLATE) -> list[int]:
         return self._tokenize(
