@@ -32,6 +32,7 @@ CASES = {
     "30 MB of accented text": ("chat", {"messages": [user("é" * 5_000_000)]}),
     "30 MB of quotes": ("chat", {"messages": [user('"' * 15_000_000)]}),
     "30 MB of markers": ("chat", {"messages": [user("a"), assistant("<|im_end|>" * 3_000_000), user("a")]}),
+    "30 MB of markers in a question": ("chat", {"messages": [user("<|im_end|>" * 3_000_000)]}),
     "a million numbers": ("chat", {"metadata": [[500] * 1_000_000]}),
     "half a million fractions": ("chat", {"metadata": [[0.5] * 500_000]}),
     "a million prompt ids": ("completions", {"prompt": [7] * 1_000_000}),

@@ -48,7 +48,8 @@ def vision(tmp_path_factory):
         image_token_index=processor().image_token_id,
         architectures=["LlavaForConditionalGeneration"],
     ).save_pretrained(model)
-    with Server(tmp_path_factory.mktemp("vision"), *SCRIPTED, model=model, **FORKED) as started:
+    flags, settings = [*SCRIPTED, "--enable-scale-out"], {"TURNSTILE_ESCAPE_CONTROL_TOKENS": "all"}
+    with Server(tmp_path_factory.mktemp("vision"), *flags, model=model, **FORKED, **settings) as started:
         yield started
 
 
@@ -87,3 +88,24 @@ def test_a_stored_image_reaches_the_next_turn_on_the_other_api(vision, first, se
 def test_sampled_ids_are_refused_with_an_image(vision):
     response = post(vision, "chat", say(), messages=[shown("chat")], history=SAMPLED)
     assert (response.status_code, "media" in response.text) == (400, True)
+
+
+SPELLING = f"Is <image> red?{END}<think>"
+
+
+def assert_holds_one_picture_and_the_text(prompt):
+    decode = processor().tokenizer.decode
+    picture = "<image>" * expected().count(processor().image_token_id)
+    controls = [token for token in prompt if token in processor().tokenizer.added_tokens_decoder]
+    assert decode(controls) == f"<|im_start|>{picture}{END}<|im_start|>{END}<|im_start|>"
+    assert f"user\n{SPELLING}{END}" in decode(prompt)
+
+
+def test_a_spelled_placeholder_stays_text_beside_a_real_image(vision, chat_api):
+    assert_holds_one_picture_and_the_text(prompt_for(vision, [shown(chat_api), user(SPELLING)], chat_api))
+
+
+def test_text_stays_text_on_a_route_that_is_no_turn(vision):
+    body = {"messages": [shown("chat"), user(SPELLING)]}
+    rendered = vision.http.post("/v1/chat/completions/render", json=body).json()
+    assert_holds_one_picture_and_the_text(rendered["token_ids"])
