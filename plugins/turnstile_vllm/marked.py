@@ -25,7 +25,7 @@ class MarkedPrompts:
         if MARK not in (text := prompt.get("prompt") or ""):
             return prompt
         if "prompt_token_ids" in prompt:
-            return prompt | {"prompt": unmarked(text)}
+            return prompt | {"prompt": await make_async(unmarked, self._executor)(text)}
         offsets = params.return_token_offsets and self._tokenizer.is_fast and prompt.keys() == {"prompt"}
         return prompt | await make_async(self._tokenize, self._executor)(text, params, offsets)
 

@@ -2,8 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Iterable
-from itertools import accumulate, groupby
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 
 def _secret(first: str) -> str:
@@ -27,7 +27,15 @@ _LAST_WORD = re.compile(r".*[^\W_](?=\W)", re.DOTALL)
 
 
 def unmarked(text: str) -> str:
-    return text.replace(MARK, "").replace(_SEAM, "")
+    kept, start = [], 0
+    while start < len(text):
+        end = start + _SLICE
+        for secret in (MARK, _SEAM):  # A slice must not end inside one.
+            if (across := text.find(secret, max(end - len(secret) + 1, start), end + len(secret) - 1)) >= 0:
+                end = across + len(secret)
+        kept.append(text[start:end].replace(MARK, "").replace(_SEAM, ""))
+        start = end
+    return "".join(kept)
 
 
 class Spellings:
@@ -71,18 +79,27 @@ class Spellings:
 
     def settle(self, rendering: str) -> str:
         """Turn each seam that has ended up inside a spelling into a mark, and drop the others."""
-        first, *rest = stretches = rendering.split(_SEAM)
-        text = "".join(stretches)
-        seams = accumulate(map(len, stretches))
-        settled = [first]
-        for seam, stretch in zip(seams, rest, strict=False):
-            settled += [MARK, stretch] if self._spans(text, seam) else [stretch]
-        return text if len(settled) == len(stretches) else "".join(settled)
+        settled, start = [], 0
+        for seam in _seams_in(rendering):
+            settled.append(rendering[start:seam])
+            start = seam + len(_SEAM)
+            if self._spans(rendering, seam):
+                settled.append(MARK)
+        return "".join([*settled, rendering[start:]])
 
-    def _spans(self, text: str, place: int) -> bool:
-        starts = self._first.finditer(text, max(place - self._longest, 0), place)
-        matches = (self._whole.match(text, first.start()) for first in starts)
-        return any(match and match.end() > place for match in matches)
+    def _spans(self, rendering: str, seam: int) -> bool:
+        reach = self._longest * (1 + len(_SEAM))  # A seam may follow every character of a spelling.
+        before = rendering[max(seam - reach, 0) : seam].replace(_SEAM, "")[-self._longest :]
+        text = before + rendering[seam : seam + reach].replace(_SEAM, "")
+        matches = (self._whole.match(text, first.start()) for first in self._first.finditer(before))
+        return any(match and match.end() > len(before) for match in matches)
+
+
+def _seams_in(text: str) -> Iterator[int]:
+    for start in range(0, len(text), _SLICE):
+        seam, end = start - 1, start + _SLICE + len(_SEAM) - 1
+        while (seam := text.find(_SEAM, seam + 1, end)) >= 0:
+            yield seam
 
 
 def _can_be_marked(spelling: str) -> bool:

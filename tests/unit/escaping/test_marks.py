@@ -109,6 +109,7 @@ def test_no_spelling_survives_wherever_a_long_text_is_sliced(text):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(marks, "_SLICE", 7)
         marked = spellings.settle(spellings.mark(text))
+        assert unmarked(marked) == unmarked(spellings.mark(text)) == text
     assert marked.replace(MARK, "") == text
     assert not re.search(r"\]~b\]|\[e~\[|<e>|##|<\|r\|>", marked)
 
