@@ -7,6 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, Literal
+from weakref import WeakSet
 
 from cachetools import LRUCache
 from vllm.exceptions import ChatTemplateResolutionError
@@ -17,7 +18,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 from turnstile import metrics
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
-from turnstile.history.messages import Message
+from turnstile.history.messages import Message, text_of
 from turnstile.history.profile import Overrides, Profile, derive
 from turnstile.history.prompt import Prompt
 from turnstile.inflight.turn import Turn
@@ -140,6 +141,7 @@ class Prompts:
         self._templates = templates
         self._escaping = escaping
         self._tokenizing = tokenizing
+        self._truncated_by_vllm: WeakSet[Turn] = WeakSet()
 
     async def render(
         self, turn: Turn | None, render: RenderMessages, messages: Sequence[Message], params: ChatParams
@@ -152,8 +154,9 @@ class Prompts:
         trivial = turn.profile is self._gateway.model.profile and _is_trivial(built.messages, params)
         if trivial:
             render = self._render_in_place
+        if unbuilt := built.text is None and built.ids is None:
+            await self._refuse_hopeless(turn, built.messages, params)
         try:
-            unbuilt = built.text is None and built.ids is None
             marked = await template.marked(render, built.messages, short=trivial) if unbuilt else None
             conversation, prompt = marked or await render(built.messages, params)
         except ChatTemplateResolutionError:
@@ -167,6 +170,14 @@ class Prompts:
             if turn.options.wants_prompt_text:
                 prompt["prompt"] = self._templates.tokenizer.decode(built.ids, skip_special_tokens=False)
         return conversation, prompt
+
+    async def _refuse_hopeless(self, turn: Turn, messages: Sequence[Message], params: ChatParams) -> None:
+        """Marks can triple a text and never shorten its prompt, so one that cannot fit is spared them."""
+        must_fit = turn.api.row.generates and turn not in self._truncated_by_vllm
+        if not (must_fit and self._gateway.model.has_text_template):
+            return
+        if self._tokenizing.is_suspect(sum(len(text_of(message)) for message in messages)):
+            await self._tokenizing.refuse_hopeless(await self._templates.text(messages, params) or "")
 
     async def _render_in_place(self, messages: Sequence[Message], params: ChatParams) -> Rendered:
         render: Callable[..., Any] = self._online.renderer.render_messages
@@ -191,6 +202,8 @@ class Prompts:
         **how: Any,
     ) -> Any:
         """The engine gets the ids that a request brings. The turn still needs its profile and its notes."""
+        if getattr(request, "truncate_prompt_tokens", None) is not None:
+            self._truncated_by_vllm.add(turn)
         brings_ids = "prompt_token_ids" in (getattr(request, "kv_transfer_params", None) or ())
         conversation, inputs = await preprocess(request, messages, **how)
         if brings_ids and not conversation:

@@ -63,7 +63,7 @@ class Tokenizing:
 
     async def encode(self, text: str, turn: Turn) -> list[int]:
         """A marked spelling matches no cut, and a piece's marks are part of its key in the cache."""
-        await self._refuse_hopeless(text)
+        await self.refuse_hopeless(text)
         if self._cache and turn.owner is not None and len(text) > _SHORT:
             return await self._cache.encode(text, (turn.owner, turn.options.cache_salt))
         return await self._encode(text)
@@ -76,9 +76,12 @@ class Tokenizing:
         ids: list[int] = (await self._tokenize({"prompt": text}, _PLAIN))["prompt_token_ids"]
         return ids
 
-    async def _refuse_hopeless(self, text: str) -> None:
+    def is_suspect(self, characters: int) -> bool:
+        return characters > max(self._context * _SUSPECT_CHARACTERS, 4 * _SLICE)
+
+    async def refuse_hopeless(self, text: str) -> None:
         """Tokenize a suspiciously long text only until it overflows, in slices, so that others can too."""
-        if len(text) <= max(self._context * _SUSPECT_CHARACTERS, 4 * _SLICE):
+        if not self.is_suspect(len(text)):
             return
         unread = len(MARK) if MARK in text else 0  # At most one mark goes with each token.
         least = len(text) // (self._tokenizer.max_chars_per_token + unread)
@@ -106,7 +109,7 @@ class Tokenizing:
             if prompt.keys() == {"prompt"} and self._is_plain(params):
                 prompt = {**prompt, "prompt_token_ids": await self.encode(text, turn)}
             else:
-                await self._refuse_hopeless(text)
+                await self.refuse_hopeless(text)
         # Without its limit vLLM tokenizes to the end, which gives the true count.
         params = replace(params, max_total_tokens=None)
         tokenized = await tokenize(await self._marked.for_vllm(prompt, params), params)

@@ -147,7 +147,7 @@ def test_no_field_loosens_it(server, fields):
 @pytest.mark.parametrize(("side", "kept"), [(None, slice(-30, None)), ("right", slice(30))])
 def test_a_prompt_that_vllm_truncates_is_one_end_of_the_whole(server, side, kept):
     whole = prompt_for(server, [user(END * 100)])
-    given = prompt_for(server, [user(END * 9000)], truncate_prompt_tokens=30, truncation_side=side)
+    given = prompt_for(server, [user(END * 30_000)], truncate_prompt_tokens=30, truncation_side=side)
     assert given == whole[kept]
 
 
