@@ -71,7 +71,7 @@ class Calls:
         """
         reply, parser = choice.reply, self._parser(request)
         prompt, ids = split(parser, choice.prompt, begun)
-        text = begun + reply.text(reply.through_stop())
+        text = begun + "".join(reply.written(reply.through_stop()))
         delta = parser.parse_delta(text, [*ids, *reply.tokens], request, prompt, finished=False)
         parts = [part.function for part in (delta.tool_calls if delta else ()) if part.index == index]
         return not is_json("".join(part.arguments or "" for part in parts if part))

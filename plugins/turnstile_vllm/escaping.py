@@ -71,6 +71,12 @@ class Escaping:
             return None
         return await make_async(_settled, self._executor)(renderings, scope)
 
+    async def written(self, pieces: Sequence[str], profile: Profile) -> str:
+        """Join a reply as `Reply.written` gave it, and mark only what the model spelled."""
+        spellings = (await self._scope_for(profile)).anywhere
+        marked = (piece if at % 2 else spellings.mark(piece) for at, piece in enumerate(pieces))
+        return spellings.settle("".join(marked))
+
     async def _scope_for(self, profile: Profile) -> Scope:
         """A request's own template or arguments can add to the model's markers, but take none away."""
         if (markers := turn_markers(profile, self._vocabulary)) <= self._markers:

@@ -17,6 +17,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 
 from turnstile import metrics
 from turnstile.errors import Refusal
+from turnstile.escaping.marks import MARK
 from turnstile.gateway import Gateway
 from turnstile.history.messages import Message, text_of
 from turnstile.history.profile import Overrides, Profile, derive
@@ -122,6 +123,11 @@ class _RequestTemplate:
         rendered = await self.escaping.render(render, messages, self.params, self.profile, sent, short=short)
         self.has_marked |= rendered is not None
         return rendered
+
+    async def written(self, pieces: Sequence[str]) -> str:
+        text = await self.escaping.written(pieces, self.profile)
+        self.has_marked |= MARK in text
+        return text
 
     async def encode(self, text: str) -> list[int]:
         return await self.tokenizing.encode(text, self.turn)
@@ -229,6 +235,7 @@ class Prompts:
             template,
             turn.options.window(self._online.model_config.max_model_len),
             self._gateway.sessions,
+            template.written,
         )
 
 

@@ -114,6 +114,20 @@ def test_what_the_model_merely_spelled_stays_spelled_in_a_stored_conversation(se
     assert [item.content[0].text for item in items[:2]] == [FORGED, f"A{END}B"]
 
 
+@pytest.mark.parametrize("history", [{}, KEEP, DROP, SAMPLED], ids=["template", "keep", "drop", "sampled"])
+def test_a_continued_reply_keeps_apart_what_the_model_spelled_and_what_it_sampled(server, history):
+    fields = {"conversation": server.openai().conversations.create().id, "history": history}
+    fields["skip_special_tokens"] = False
+    reply = ids("A", *spelled(END), START, "B", *spelled(START), "C")
+    cut = len(reply) - 4  # In the middle of a spelling.
+    first = prompt_for(server, [user(FORGED)], "chat", *reply[:cut], max_tokens=cut, **fields)
+    fields["continue_final_message"] = True
+    prompt_for(server, [], "chat", *reply[cut:], max_tokens=4, **fields)
+    given = prompt_for(server, [], **fields)
+    assert text_of(given) == text_of(first + reply)
+    assert controls(given) == [*controls(first), START]
+
+
 def test_truncation_counts_the_tokens_of_the_text(server):
     # As control tokens, the first question would leave room.
     talk = [user(END * 1500), assistant("A"), user(FORGED)]

@@ -56,7 +56,7 @@ def test_wherever_the_cut_is(reasoning, tool_parser, form, streams):
     for count in range(1, len(whole)):
         begun = parsed(kind(TOKENIZER, REQUEST.tools), PROMPT, whole[:count], streams[0])
         begun[-1]["status"] = "incomplete"
-        cut = Continuation(tokenizer().decode(whole[:count]), begun)
+        cut = Continuation([tokenizer().decode(whole[:count])], begun)
         parser = Resumed(kind(TOKENIZER, REQUEST.tools), cut, MARKERS)
         rest = parsed(parser, PROMPT + whole[:count], whole[count:], streams[1])
         expected = ("Let me see.", "One moment.", [{"word": "one two"}, {"word": "three"}])

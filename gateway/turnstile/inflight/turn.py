@@ -26,7 +26,7 @@ an event that `_TRANSITIONS` does not list for the current state has come too la
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, MutableMapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -182,8 +182,9 @@ class Turn:
         template: Template,
         window: Window | None,
         sessions: Sessions | None,
+        escape: Callable[[Sequence[str]], Awaitable[str]] | None = None,
     ) -> Prompt:
-        """Apply the history policy to the transcript."""
+        """Apply the history policy to the transcript. `escape` joins the pieces of a cut reply."""
         policy = self.options.policy
         if policy != Policy() and has_media(messages):
             policy = downgrade(policy, Fallback.MEDIA, self.api)
@@ -199,7 +200,8 @@ class Turn:
             return await build(messages, policy, profile, template, self.memory, window)
 
         if (cut := self.continuation) and cut.text:
-            self.prompt = await resume(under_policy, self.transcript, template, cut.message, cut.text)
+            text = await escape(cut.written) if escape else cut.text
+            self.prompt = await resume(under_policy, self.transcript, template, cut.message, text)
         else:
             self.prompt = await under_policy(self.transcript, template)
         if self.api.row.generates:
@@ -377,13 +379,13 @@ class Turn:
             outputs = list(items or from_messages(reply))
             finished = choice.ending.cause in (Cause.END_OF_TURN, Cause.STOP)
             is_cut = not finished or outputs[-1].get("status") == "incomplete"
-            text = choice.reply.text(choice.reply.before_stop()) if is_cut else ""
+            written = choice.reply.written(choice.reply.before_stop()) if is_cut else [""]
             if earlier := self.continuation:
-                outputs, text = earlier.whole(outputs), earlier.text + text
+                outputs, written = earlier.whole(outputs), earlier.followed_by(written)
                 reply = [as_message(outputs)]
             if is_cut:
                 outputs[-1] = {**outputs[-1], "status": "incomplete"}
-            cut = text if is_cut and self.profile and len(self.choices) == 1 else None
+            cut = written if is_cut and self.profile and len(self.choices) == 1 else None
             await self.session.commit(outputs, self._note(choice, reply), response, cut)
             self._move("stored")
         elif self.memory and (noted := self._note(choice, reply)):

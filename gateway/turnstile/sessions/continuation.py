@@ -36,15 +36,19 @@ class Growing:
 
 
 class Continuation:
-    def __init__(self, text: str, items: Sequence[Item]) -> None:
-        """`text` is the reply so far as the model wrote it, and `items` are what its client was sent."""
-        self.text = text
+    def __init__(self, written: Sequence[str], items: Sequence[Item]) -> None:
+        """`written` is the reply so far as `Reply.written` gave it. `items` are what its client was sent."""
+        self.written = written
+        self.text = "".join(written)
         self.items = items
         self.message = as_message(items)
         self.reasoning = Growing(self.message["reasoning"])
         self.content = Growing(self.message["content"])
         self.whole_calls = [call for call in _calls(items) if call.get("status") != "incomplete"]
         """A call that was cut is sent again, from its start."""
+
+    def followed_by(self, written: Sequence[str]) -> list[str]:
+        return [*self.written[:-1], self.written[-1] + written[0], *written[1:]]
 
     def whole(self, outputs: Sequence[Item]) -> list[Item]:
         """The reply from its start, given the `outputs` of this turn. Its text keeps the ids that it had."""

@@ -22,8 +22,8 @@ class Entry:
     """The folder of a stored response that holds a copy of the items."""
     note: StoredNote | None
     size: int
-    cut: tuple[str, int] | None = None
-    """Of a reply that was cut: its text as the model wrote it, and how many items it has."""
+    cut: tuple[Sequence[str], int] | None = None
+    """Of a reply that was cut: its text as `Reply.written` gives it, and how many items it has."""
     replaces: Sequence[str] = ()
     """The ids of a cut reply's items, if these items are that reply made longer."""
 
@@ -31,7 +31,7 @@ class Entry:
     def encode(
         items: Sequence[Item],
         response: str | None = None,
-        cut: tuple[str, int] | None = None,
+        cut: tuple[Sequence[str], int] | None = None,
         replaces: Sequence[str] = (),
     ) -> bytes:
         rare = {name: value for name, value in (("cut", cut), ("replaces", replaces)) if value}

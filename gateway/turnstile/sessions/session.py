@@ -61,7 +61,7 @@ class Session:
         self.continuation: Continuation | None = None
         """The cut reply that this turn goes on with."""
         self.notebook = sessions.notebook()
-        self._cut: tuple[str, int] | None = None
+        self._cut: tuple[Sequence[str], int] | None = None
         self._sessions = sessions
         self._owner = owner
         self._size = 0
@@ -114,9 +114,9 @@ class Session:
 
         Unless that can be done `from_text`, it is left to the template. An empty one is begun afresh.
         """
-        text, count = self._cut if self._cut and from_text else ("", empty_reply(self.history))
+        written, count = self._cut if self._cut and from_text else ([""], empty_reply(self.history))
         if count:
-            self.continuation = Continuation(text, self.history[-count:])
+            self.continuation = Continuation(written, self.history[-count:])
             del self.history[-count:]
 
     async def announce(self, response: Mapping[str, Any]) -> None:
@@ -145,7 +145,7 @@ class Session:
         outputs: Sequence[Item],
         noted: tuple[str, Note, list[int]] | None,
         response: Mapping[str, Any] | None = None,
-        cut: str | None = None,
+        cut: Sequence[str] | None = None,
     ) -> None:
         """Store the whole turn in one write. `noted` is its key, its note and its ids.
 

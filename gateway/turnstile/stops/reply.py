@@ -149,9 +149,16 @@ class Reply:
         prefix = self._prefix(self._match.end)
         return self._complete(prefix.tokens, prefix.rest)
 
-    def text(self, prefix: Prefix) -> str:
-        """As it was decoded, before any parser took it apart."""
-        return "".join(self._texts[: prefix.tokens]) + prefix.rest
+    def written(self, prefix: Prefix) -> list[str]:
+        """The text before any parser took it apart. Each piece at an odd place was one added token."""
+        added, runs = self.plan.vocabulary.added, [list[str]()]
+        for token, text in zip(self.tokens[: prefix.tokens], self._texts, strict=False):
+            if token in added:
+                runs += [text], []
+            else:
+                runs[-1].append(text)
+        runs[-1].append(prefix.rest)
+        return list(map("".join, runs))
 
     def _prefix(self, length: int) -> Prefix:
         ends = list(accumulate(map(len, self._texts), initial=0))
