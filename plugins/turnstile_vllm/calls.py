@@ -11,6 +11,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 
 from turnstile.inflight.engine import Choice
 from turnstile.inflight.turn import Turn
+from turnstile.sessions.continuation import Continuation
 from turnstile.stops.endings import Cause
 from turnstile_vllm.resuming import split
 
@@ -59,19 +60,18 @@ class Calls:
             return not is_json(calls[-1] or "")
         if calls[-1] is not None and not (is_json(calls[-1]) and self._closes_calls):
             return not is_json(calls[-1])
-        earlier = turn.continuation
-        index = len(calls) - 1 + (len(earlier.whole_calls) if earlier else 0)
-        return self._is_open(choice, request, earlier.text if earlier else "", index)
+        return self._is_open(choice, request, turn.continuation or Continuation((), ()), len(calls) - 1)
 
-    def _is_open(self, choice: Choice, request: Any, begun: str, index: int) -> bool:
+    def _is_open(self, choice: Choice, request: Any, begun: Continuation, index: int) -> bool:
         """A parser closes an open call only when it is told that the reply is over.
 
         So parse the reply again with its stop, do not say so, and see whether the arguments are whole.
         `begun` is what earlier turns wrote of the reply.
         """
         reply, parser = choice.reply, self._parser(request)
-        prompt, ids = split(parser, choice.prompt, begun)
-        text = begun + "".join(reply.written(reply.through_stop()))
+        prompt, ids = split(parser, choice.prompt, begun.raw)
+        text = begun.text + "".join(span.text for span in reply.written(reply.through_stop()))
+        index += len(begun.whole_calls)
         delta = parser.parse_delta(text, [*ids, *reply.tokens], request, prompt, finished=False)
         parts = [part.function for part in (delta.tool_calls if delta else ()) if part.index == index]
         return not is_json("".join(part.arguments or "" for part in parts if part))

@@ -17,6 +17,7 @@ from turnstile.escaping.scope import Escape, Scope, turn_markers
 from turnstile.history.messages import Message
 from turnstile.history.profile import Profile
 from turnstile.model import Model
+from turnstile.stops.reply import Span
 
 Rendered = tuple[Any, dict[str, Any]]
 RenderMessages = Callable[[Sequence[Message], ChatParams], Awaitable[Rendered]]
@@ -39,7 +40,6 @@ class Escaping:
         messages: Sequence[Message],
         params: ChatParams,
         profile: Profile,
-        sent: Sequence[Message],
         *,
         short: bool = False,
     ) -> Rendered | None:
@@ -51,16 +51,14 @@ class Escaping:
             return None
         scope, chat = await self._scope_for(profile), Chat(messages, self._of_the_request(params))
         try:
-            chats = (
-                marked(chat, scope, sent)
-                if short
-                else await make_async(marked, self._executor)(chat, scope, sent)
-            )
+            chats = marked(chat, scope) if short else await make_async(marked, self._executor)(chat, scope)
         except RecursionError:
             raise Refusal("A tool call's arguments are nested too deeply.", "messages") from None
         try:
             renderings = [await render(chat.messages, _as_text(params, chat.arguments)) for chat in chats]
         except Exception:
+            if not await make_async(chats[0].has_marks, self._executor)():
+                return None
             # The error may quote a mark. If the template refuses the chat as it is, let it say why.
             await render(messages, params)
             raise Refusal(
@@ -69,13 +67,13 @@ class Escaping:
         # Some renderers give ids whatever is asked for, and so does any if the prompt holds embeddings.
         if not renderings or any("prompt_token_ids" in prompt for _, prompt in renderings):
             return None
-        return await make_async(_settled, self._executor)(renderings, scope)
+        return await make_async(_settled, self._executor)(chats[0], renderings, scope)
 
-    async def written(self, pieces: Sequence[str], profile: Profile) -> str:
-        """Join a reply as `Reply.written` gave it, and mark only what the model spelled."""
+    async def written(self, spans: Sequence[Span], profile: Profile) -> str:
+        """A reply as the model wrote it, with only those control tokens marked that it spelled."""
         spellings = (await self._scope_for(profile)).anywhere
-        marked = (piece if at % 2 else spellings.mark(piece) for at, piece in enumerate(pieces))
-        return spellings.settle("".join(marked))
+        texts = (span.raw if span.token else spellings.mark(span.text) for span in spans)
+        return spellings.settle("".join(texts))
 
     async def _scope_for(self, profile: Profile) -> Scope:
         """A request's own template or arguments can add to the model's markers, but take none away."""
@@ -98,11 +96,13 @@ def _as_text(params: ChatParams, arguments: Mapping[str, Any]) -> ChatParams:
     )
 
 
-def _settled(renderings: Sequence[Rendered], scope: Scope) -> Rendered | None:
+def _settled(chat: Chat, renderings: Sequence[Rendered], scope: Scope) -> Rendered | None:
     (conversation, prompt), *others = renderings
     for other in others:
         if unmarked(other[1]["prompt"]) != unmarked(prompt["prompt"]):
             conversation, prompt = other
     text = scope.anywhere.settle(prompt["prompt"])
-    # `echo` reads the last message of the conversation.
-    return (with_strings(conversation, unmarked), {**prompt, "prompt": text}) if MARK in text else None
+    # A template that shortens a text may cut off a mark, and keep the whole spelling if it had none.
+    if not (MARK in text or chat.has_marks()):
+        return None
+    return with_strings(conversation, unmarked), {**prompt, "prompt": text}  # `echo` reads the conversation.

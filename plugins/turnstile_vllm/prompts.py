@@ -24,6 +24,7 @@ from turnstile.history.profile import Overrides, Profile, derive
 from turnstile.history.prompt import Prompt
 from turnstile.inflight.turn import Turn
 from turnstile.pacing import pause_if_many
+from turnstile.stops.reply import Span
 from turnstile.templates import NO_TEMPLATE
 from turnstile.vocabulary import Vocabulary
 from turnstile_vllm import checkpoint
@@ -119,13 +120,12 @@ class _RequestTemplate:
     async def marked(
         self, render: RenderMessages, messages: Sequence[Message], *, short: bool = False
     ) -> Rendered | None:
-        sent = self.turn.transcript
-        rendered = await self.escaping.render(render, messages, self.params, self.profile, sent, short=short)
-        self.has_marked |= rendered is not None
+        rendered = await self.escaping.render(render, messages, self.params, self.profile, short=short)
+        self.has_marked |= rendered is not None and MARK in rendered[1]["prompt"]
         return rendered
 
-    async def written(self, pieces: Sequence[str]) -> str:
-        text = await self.escaping.written(pieces, self.profile)
+    async def written(self, spans: Sequence[Span]) -> str:
+        text = await self.escaping.written(spans, self.profile)
         self.has_marked |= MARK in text
         return text
 
@@ -195,7 +195,7 @@ class Prompts:
     ) -> Rendered:
         """For vLLM's other routes that render a chat, such as /v1/chat/completions/render."""
         profile = await self._templates.profile(params)
-        if marked := await self._escaping.render(render, messages, params, profile, messages):
+        if marked := await self._escaping.render(render, messages, params, profile):
             metrics.escaped_prompts.inc()
         return marked or await render(messages, params)
 

@@ -15,9 +15,11 @@ from vllm.entrypoints.openai.responses.utils import (
 )
 
 from turnstile.errors import Failure
+from turnstile.history.policy import Policy
 from turnstile.inflight.turn import Turn
 from turnstile.model import Model
 from turnstile.pacing import pause_if_many
+from turnstile.sessions.continuation import without_empty_replies
 from turnstile.sessions.items import Item, normalised, with_plain_text
 from turnstile.stops.endings import Cause
 from turnstile_vllm.calls import Calls
@@ -52,6 +54,8 @@ class Responses:
             if history:
                 request.input = _as_input([*history, *inputs])
         await pause_if_many(request.input)
+        if isinstance(request.input, list):
+            request.input = _without_empty_replies(request.input, turn.options.policy)
         if turn.options.storage.background:
             return await _in_background(turn, create, request, *args)
         return await create(request, *args)
@@ -159,6 +163,16 @@ def _input_items(request: ResponsesRequest) -> list[Item]:
     return [
         normalised(_dump(item) if isinstance(item, BaseModel) else item, "input") for item in request.input
     ]
+
+
+def _without_empty_replies(items: list[Any], policy: Policy) -> list[Any]:
+    """Resent items say that they were cut, as stored ones do. The last is one to go on with."""
+    views = [vars(item) if isinstance(item, BaseModel) else item for item in items[:-1]]
+    if all(view.get("status") != "incomplete" for view in views):
+        return items
+    views = [_dump(item) if isinstance(item, BaseModel) else item for item in items[:-1]]
+    kept = set(map(id, without_empty_replies(views, policy)))
+    return [*(item for item, view in zip(items, views, strict=False) if id(view) in kept), items[-1]]
 
 
 def _as_input(items: list[Item]) -> Any:

@@ -17,7 +17,7 @@ class Parsers:
 
     def make(self, turn: Turn, make: Callable[..., Parser | None], *args: Any) -> Any:
         parser, cut = make(*args), turn.continuation
-        return Resumed(parser, cut, self._markers) if parser and cut and cut.text else parser
+        return Resumed(parser, cut, self._markers) if parser and cut and cut.raw else parser
 
 
 def split(parser: Parser, prompt: Sequence[int], text: str) -> tuple[list[int], list[int]]:
@@ -48,7 +48,7 @@ class Resumed:
 
     def set_prompt_token_ids(self, prompt: Sequence[int]) -> None:
         if not self._ids:
-            self._prompt, self._ids = split(self._parser, prompt, self._cut.text)
+            self._prompt, self._ids = split(self._parser, prompt, self._cut.raw)
         self._parser.set_prompt_token_ids(self._prompt)
 
     def parse(

@@ -162,6 +162,26 @@ def test_a_reply_cut_before_its_answer_is_no_turn_in_the_next_prompt(tuned, stor
     assert given == prompt_ids([user("Hello"), user("R"), assistant("A"), user("S")])
 
 
+@pytest.mark.parametrize("store", [False, True])
+@pytest.mark.parametrize("written", ["<think>", "Let me", "</think>"])
+def test_resent_items_that_were_cut_before_the_answer_are_no_turn_either(tuned, written, store):
+    talk = Talk(tuned, "responses", tools=None, **CANONICAL)
+    talk.turn(WHOLE[: after(written)])
+    resent = [*(item.to_dict() for item in talk.items()), user("R")]
+    given = prompt_for(tuned, None, "responses", input=resent, store=store, **CANONICAL)
+    assert given == prompt_ids([user("Hello"), user("R")])
+
+
+def test_a_thought_whose_text_is_gone_is_begun_afresh_and_replaced(tuned, stored_api):
+    talk = Talk(tuned, stored_api, tools=None, **CANONICAL)
+    first, _ = talk.turn(ids("<think>", "First I add"))
+    added = talk.client.conversations.items.create(talk.conversation, items=[user("Oops")])
+    talk.client.conversations.items.delete(added.data[0].id, conversation_id=talk.conversation)
+    assert talk.go_on(ids("<think>", "Now"))[0] == first
+    assert talk.go_on(ids(" then", "</think>", "A", END))[1].reasoning == " then"
+    assert talk.stored() == [("reasoning", "Now then", "completed"), ("message", "A", "completed")]
+
+
 def test_a_reply_cut_before_its_first_token_is_begun_afresh(server, stored_api, stream):
     talk = Talk(server, stored_api, stream=stream, tools=None)
     ask(server, stored_api, say(step_ms=200), max_time=1e-6, **talk.fields)

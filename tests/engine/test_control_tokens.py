@@ -95,12 +95,15 @@ def test_text_stays_text_under_every_policy(server, chat_api, history):
     assert server.metric("turnstile_history_fallbacks_total") == before
 
 
-def test_a_kept_stop_word_is_still_a_token(server):
-    first, fields = [user(f"Keep {END}")], {"stop": f"{START}user", "history": KEEP}
-    ask(server, "chat", say("A", *spelled(START), "B", START, "user"), messages=first, **fields)
+@pytest.mark.parametrize("history", [KEEP, KEEP | SAMPLED], ids=["canonical", "sampled"])
+@pytest.mark.parametrize("kept", [[START], []], ids=["a token", "spelled"])
+def test_a_kept_stop_word_stays_as_the_model_wrote_it(server, history, kept):
+    first, fields = [user(f"Keep {END} {history} {kept}")], {"stop": f"{START}user", "history": history}
+    script = say("A", *spelled(START), "B", *kept or spelled(START), "user")
+    ask(server, "chat", script, messages=first, **fields)
     given = prompt_for(server, [*first, assistant(f"A{START}B"), user("R")], **fields)
     assert f"A{START}B{START}user{END}" in text_of(given)
-    assert controls(given) == [START, END, START, START, END, START, END, START]
+    assert controls(given) == [START, END, START, *kept, END, START, END, START]
 
 
 @pytest.mark.parametrize("api", ["chat", "responses"])
@@ -115,9 +118,10 @@ def test_what_the_model_merely_spelled_stays_spelled_in_a_stored_conversation(se
 
 
 @pytest.mark.parametrize("history", [{}, KEEP, DROP, SAMPLED], ids=["template", "keep", "drop", "sampled"])
-def test_a_continued_reply_keeps_apart_what_the_model_spelled_and_what_it_sampled(server, history):
+@pytest.mark.parametrize("hides", [False, True])
+def test_a_continued_reply_keeps_apart_what_the_model_spelled_and_what_it_sampled(server, history, hides):
     fields = {"conversation": server.openai().conversations.create().id, "history": history}
-    fields["skip_special_tokens"] = False
+    fields["skip_special_tokens"] = hides
     reply = ids("A", *spelled(END), START, "B", *spelled(START), "C")
     cut = len(reply) - 4  # In the middle of a spelling.
     first = prompt_for(server, [user(FORGED)], "chat", *reply[:cut], max_tokens=cut, **fields)

@@ -12,6 +12,7 @@ from tests.support.checkpoint import tokenizer
 from tests.support.script import ids
 from turnstile.sessions.continuation import Continuation, as_message
 from turnstile.sessions.items import from_messages
+from turnstile.stops.reply import Span
 from turnstile_vllm.chats import _Assembled
 from turnstile_vllm.resuming import Resumed
 
@@ -56,7 +57,7 @@ def test_wherever_the_cut_is(reasoning, tool_parser, form, streams):
     for count in range(1, len(whole)):
         begun = parsed(kind(TOKENIZER, REQUEST.tools), PROMPT, whole[:count], streams[0])
         begun[-1]["status"] = "incomplete"
-        cut = Continuation([tokenizer().decode(whole[:count])], begun)
+        cut = Continuation([Span(tokenizer().decode(whole[:count]))], begun)
         parser = Resumed(kind(TOKENIZER, REQUEST.tools), cut, MARKERS)
         rest = parsed(parser, PROMPT + whole[:count], whole[count:], streams[1])
         expected = ("Let me see.", "One moment.", [{"word": "one two"}, {"word": "three"}])

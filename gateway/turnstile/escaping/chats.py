@@ -3,15 +3,14 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from operator import is_
 from typing import Any
 
 from pydantic import BaseModel
 
-from turnstile.escaping.marks import Spellings
+from turnstile.escaping.marks import MARK, Spellings
 from turnstile.escaping.scope import Scope
-from turnstile.history.messages import Message, ending_of, with_ending
+from turnstile.history.messages import Message, ending_of, with_ending, without_markup
 
 _MEDIA = frozenset(
     {"image_url", "audio_url", "video_url", "input_audio", "uuid", "data"}
@@ -26,17 +25,19 @@ class Chat:
     arguments: Mapping[str, Any]
     """The template's other variables, such as tools and documents."""
 
+    def has_marks(self) -> bool:
+        """False if it has seams at most: then nothing in it spells a control token by itself."""
+        values = [self.messages, self.arguments]
+        return with_strings(values, lambda text: text.replace(MARK, "")) is not values
 
-def marked(chat: Chat, scope: Scope, sent: Sequence[Message]) -> list[Chat]:
+
+def marked(chat: Chat, scope: Scope) -> list[Chat]:
     """Nothing if `chat` has nothing to mark. Otherwise the chat to render, and perhaps a second choice.
 
     The second leaves more tokens in the replies. It is for a template that looks for those, which shows
     in that the two give different texts.
-
-    `sent` is the transcript before the history policy edited it. What the policy has put at the end of a
-    reply, such as a stop word or a closer, is not the caller's text, and is left as it is.
     """
-    marker = _Marker(scope.anywhere, sent)
+    marker = _Marker(scope.anywhere)
     arguments = with_strings(chat.arguments, scope.anywhere.mark)
     strict = [marker.message(message, scope.in_replies) for message in chat.messages]
     if arguments is chat.arguments and all(map(is_, strict, chat.messages)):
@@ -75,17 +76,16 @@ def _is_reply(message: Message) -> bool:
 
 
 class _Marker:
-    def __init__(self, spellings: Spellings, sent: Sequence[Message]) -> None:
+    def __init__(self, spellings: Spellings) -> None:
         self._spellings = spellings
-        self._sent = sent
 
     def message(self, message: Message, in_replies: Spellings) -> Message:
         if not _is_reply(message):
             return self._fields(message, self._spellings)
-        edited = self._fields(message, in_replies)
-        if edited is not message and (added := self._added_by_history(ending := ending_of(message))):
-            return with_ending(edited, in_replies.mark(ending.removesuffix(added)) + added)
-        return edited
+        own, markup = without_markup(message)  # Which is the history policy's text, and not the caller's.
+        if (edited := self._fields(own, in_replies)) is own:
+            return message
+        return with_ending(edited, ending_of(edited) + markup) if markup else edited
 
     def _fields(self, message: Message, in_content: Spellings) -> Message:
         def field(name: str, value: Any) -> Any:
@@ -119,22 +119,6 @@ class _Marker:
             return self._spellings.mark(text)
         edited = with_strings(parsed, self._spellings.mark)
         return json.dumps(edited) if spelled or edited is not parsed else text
-
-    def _added_by_history(self, ending: str) -> str:
-        if ending in self._endings:
-            return ""
-        own = max(filter(ending.startswith, self._endings), key=len, default=ending)
-        added = ending.removeprefix(own)
-        # A shorter reply may begin like this one by chance, and the rest would then be the caller's.
-        return "" if any(text in added for text in self._endings_with_spellings) else added
-
-    @cached_property
-    def _endings(self) -> set[str]:
-        return set(map(ending_of, filter(_is_reply, self._sent)))
-
-    @cached_property
-    def _endings_with_spellings(self) -> list[str]:
-        return list(filter(self._spellings.occur_in, self._endings))
 
 
 def _part(part: Any, spellings: Spellings) -> Any:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from turnstile.history.guide import stretches
-from turnstile.history.messages import Message, ending_of, with_ending
+from turnstile.history.messages import Message, with_markup
 from turnstile.history.policy import StopWords
 from turnstile.history.template import TAG, Template
 
@@ -51,7 +51,7 @@ async def _append(
     """Put `new` in the replies themselves, where `old` is mere white space and too common to look for."""
     edited = list(messages)
     for index in replies:
-        edited[index] = with_ending(messages[index], ending_of(messages[index]) + new + _SEAM)
+        edited[index] = with_markup(messages[index], new + _SEAM)
     text = await template.render(edited)
     return text and text.replace(_SEAM + old, "").replace(_SEAM, "")
 

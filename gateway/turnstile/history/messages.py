@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from uuid import uuid4
 
 Message = Mapping[str, Any]
 
 INSTRUCTIONS = ("system", "developer")
 """The roles that speak outside any turn."""
+
+_OWN_LENGTH = uuid4().hex
+"""A key that no caller can send."""
 
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text"})
 _WORDED_PARTS = _TEXT_PARTS | {"refusal", "thinking", "tool_reference"}
@@ -52,6 +56,20 @@ def with_ending(message: Message, text: str) -> Message:
     parts = parts_of(message)
     last = parts.pop() if parts and is_text(parts[-1]) else {"type": "text"}
     return {**message, "content": [*parts, {**last, "text": text}]}
+
+
+def with_markup(message: Message, text: str) -> Message:
+    """The reply with `text` at its end, to be tokenized as the template's own text is."""
+    ending = ending_of(message)
+    return {_OWN_LENGTH: len(ending), **with_ending(message, ending + text)}
+
+
+def without_markup(message: Message) -> tuple[Message, str]:
+    """The reply as it was before `with_markup`, and all that has been added to it since."""
+    if (length := message.get(_OWN_LENGTH)) is None:
+        return message, ""
+    ending = ending_of(message)
+    return with_ending(message, ending[:length]), ending[length:]
 
 
 def with_opening(message: Message, text: str) -> Message:

@@ -28,6 +28,8 @@ class Note:
     stop_word: str = ""
     """The caller's stop, if it was hidden and is not one that the template writes anyway."""
     sample: Sample | None = None
+    spelled: bool = False
+    """Whether the stop word reads as a control token, and the model wrote it in ordinary ones."""
 
 
 class Notes(Protocol):
@@ -60,4 +62,6 @@ def note_of(
         shown = before if hidden else kept
         shown, kept = (Prefix(prompt_length + part.tokens, part.rest) for part in (shown, kept))
         sample = Sample(fingerprint, shown, kept, last_token, dropped)
-    return Note(word if hidden else "", sample)
+    word = word if hidden else ""
+    has_marker = any(marker in word for marker in reply.plan.vocabulary.added.values()) if word else False
+    return Note(word, sample, has_marker and reply.spelled_stop)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from turnstile.history import closers, sampled, truncation
-from turnstile.history.messages import Message, ending_of, has_media, with_ending
+from turnstile.history.messages import Message, ending_of, has_media, with_ending, with_markup
 from turnstile.history.notes import Note, Notes
 from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
 from turnstile.history.profile import Profile
@@ -107,9 +107,11 @@ def _with_stop_words(
 ) -> list[Message]:
     kept = list(messages)
     for key, note in notes.items():
-        if note.stop_word:
-            last = replies[key][-1]
+        last = replies[key][-1]
+        if note.spelled:
             kept[last] = with_ending(kept[last], ending_of(kept[last]) + note.stop_word)
+        elif note.stop_word:
+            kept[last] = with_markup(kept[last], note.stop_word)
     return kept
 
 

@@ -54,6 +54,7 @@ from turnstile.sessions.items import Item, from_messages
 from turnstile.sessions.responses import failed
 from turnstile.sessions.session import Session, Sessions
 from turnstile.stops.endings import ABORTS, Cause, Ending
+from turnstile.stops.reply import Span
 
 logger = logging.getLogger(__name__)
 
@@ -172,8 +173,7 @@ class Turn:
         self.session.take(inputs, field, continues=continues)
         if continues and not inputs:
             self.session.resume(from_text=from_text)
-        sampled = self.options.policy.tokens is Tokens.SAMPLED  # Which promises to keep every thought.
-        return without_empty_replies(self.session.history, keep_thoughts=sampled)
+        return without_empty_replies(self.session.history, self.options.policy)
 
     async def build_prompt(
         self,
@@ -182,9 +182,9 @@ class Turn:
         template: Template,
         window: Window | None,
         sessions: Sessions | None,
-        escape: Callable[[Sequence[str]], Awaitable[str]] | None = None,
+        escape: Callable[[Sequence[Span]], Awaitable[str]] | None = None,
     ) -> Prompt:
-        """Apply the history policy to the transcript. `escape` joins the pieces of a cut reply."""
+        """Apply the history policy to the transcript. `escape` gives the prompt's text for a cut reply."""
         policy = self.options.policy
         if policy != Policy() and has_media(messages):
             policy = downgrade(policy, Fallback.MEDIA, self.api)
@@ -199,8 +199,8 @@ class Turn:
         async def under_policy(messages: Sequence[Message], template: Template) -> Prompt:
             return await build(messages, policy, profile, template, self.memory, window)
 
-        if (cut := self.continuation) and cut.text:
-            text = await escape(cut.written) if escape else cut.text
+        if (cut := self.continuation) and cut.raw:
+            text = await escape(cut.written) if escape else cut.raw
             self.prompt = await resume(under_policy, self.transcript, template, cut.message, text)
         else:
             self.prompt = await under_policy(self.transcript, template)
@@ -379,9 +379,9 @@ class Turn:
             outputs = list(items or from_messages(reply))
             finished = choice.ending.cause in (Cause.END_OF_TURN, Cause.STOP)
             is_cut = not finished or outputs[-1].get("status") == "incomplete"
-            written = choice.reply.written(choice.reply.before_stop()) if is_cut else [""]
+            written = choice.reply.written(choice.reply.before_stop()) if is_cut else []
             if earlier := self.continuation:
-                outputs, written = earlier.whole(outputs), earlier.followed_by(written)
+                outputs, written = earlier.whole(outputs), [*earlier.written, *written]
                 reply = [as_message(outputs)]
             if is_cut:
                 outputs[-1] = {**outputs[-1], "status": "incomplete"}

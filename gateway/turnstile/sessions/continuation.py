@@ -9,7 +9,9 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 from turnstile.history.messages import Message, text_of
+from turnstile.history.policy import Policy, Tokens
 from turnstile.sessions.items import Item, from_messages, to_messages
+from turnstile.stops.reply import Span
 
 
 class Growing:
@@ -36,19 +38,19 @@ class Growing:
 
 
 class Continuation:
-    def __init__(self, written: Sequence[str], items: Sequence[Item]) -> None:
-        """`written` is the reply so far as `Reply.written` gave it. `items` are what its client was sent."""
+    def __init__(self, written: Sequence[Span], items: Sequence[Item]) -> None:
+        """`items` are what the client was sent. With nothing `written`, the reply begins afresh."""
         self.written = written
-        self.text = "".join(written)
+        self.text = "".join(span.text for span in written)
+        """What a parser reads of the reply so far."""
+        self.raw = "".join(span.raw for span in written)
+        """What the prompt holds of it."""
         self.items = items
-        self.message = as_message(items)
+        self.message = as_message(items if self.raw else ())
         self.reasoning = Growing(self.message["reasoning"])
         self.content = Growing(self.message["content"])
         self.whole_calls = [call for call in _calls(items) if call.get("status") != "incomplete"]
         """A call that was cut is sent again, from its start."""
-
-    def followed_by(self, written: Sequence[str]) -> list[str]:
-        return [*self.written[:-1], self.written[-1] + written[0], *written[1:]]
 
     def whole(self, outputs: Sequence[Item]) -> list[Item]:
         """The reply from its start, given the `outputs` of this turn. Its text keeps the ids that it had."""
@@ -83,13 +85,14 @@ def as_message(reply: Iterable[Item]) -> Message:
     }
 
 
-def without_empty_replies(items: Iterable[Item], *, keep_thoughts: bool) -> list[Item]:
+def without_empty_replies(items: Iterable[Item], policy: Policy) -> list[Item]:
     """A reply that was cut before it said anything would be an empty turn, which models imitate."""
+    keep_thoughts = policy.tokens is Tokens.SAMPLED  # Which promises to keep every thought.
     kept: list[Item] = []
     for item in items:
         kept.append(item)
         length = empty_reply(kept)
-        if length and not (keep_thoughts and kept[-length]["type"] == "reasoning"):
+        if length and not (keep_thoughts and kept[-length].get("type") == "reasoning"):
             del kept[-length:]
     return kept
 
@@ -99,8 +102,8 @@ def empty_reply(items: Sequence[Item]) -> int:
     if not items or items[-1].get("status") != "incomplete":
         return 0
     if items[-1].get("role") == "assistant" and not text_of(items[-1]).strip():
-        return 2 if len(items) > 1 and items[-2]["type"] == "reasoning" else 1
-    return int(items[-1]["type"] == "reasoning")
+        return 2 if len(items) > 1 and items[-2].get("type") == "reasoning" else 1
+    return int(items[-1].get("type") == "reasoning")
 
 
 def _calls(items: Iterable[Item]) -> list[Item]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
 from turnstile.errors import Refusal
 from turnstile.sessions.codec import decode, encode
 from turnstile.sessions.items import Item, joined
 from turnstile.sessions.notebook import StoredNote
 from turnstile.settings import Settings
+from turnstile.stops.reply import Span
 
 CACHE_SIZE = 128 * 2**20
 """How many stored bytes a process keeps parsed, of conversations and again of responses."""
@@ -22,8 +24,8 @@ class Entry:
     """The folder of a stored response that holds a copy of the items."""
     note: StoredNote | None
     size: int
-    cut: tuple[Sequence[str], int] | None = None
-    """Of a reply that was cut: its text as `Reply.written` gives it, and how many items it has."""
+    cut: tuple[Sequence[Span], int] | None = None
+    """Of a reply that was cut: what the model wrote, and how many items it has."""
     replaces: Sequence[str] = ()
     """The ids of a cut reply's items, if these items are that reply made longer."""
 
@@ -31,7 +33,7 @@ class Entry:
     def encode(
         items: Sequence[Item],
         response: str | None = None,
-        cut: tuple[Sequence[str], int] | None = None,
+        cut: tuple[Sequence[Span], int] | None = None,
         replaces: Sequence[str] = (),
     ) -> bytes:
         rare = {name: value for name, value in (("cut", cut), ("replaces", replaces)) if value}
@@ -40,8 +42,9 @@ class Entry:
     @classmethod
     def decode(cls, turn: bytes, note: bytes | None) -> "Entry":
         value, stored_note = decode(turn), StoredNote.decode(note) if note else None
-        rare = value.get("cut"), value.get("replaces", ())
-        return cls(value["items"], value["response"], stored_note, len(turn), *rare)
+        if cut := value.get("cut"):
+            cut = list(starmap(Span, cut[0])), cut[1]
+        return cls(value["items"], value["response"], stored_note, len(turn), cut, value.get("replaces", ()))
 
 
 def items_of(entries: Iterable[Entry]) -> list[Item]:

@@ -33,7 +33,8 @@ class StoredNote:
         value = decode(stored)
         if sample := value["note"]["sample"]:
             sample = Sample(**sample | {cut: Prefix(**sample[cut]) for cut in ("shown", "kept")})
-        return cls(value["key"], Note(value["note"]["stop_word"], sample), _place(value["segment"]))
+        note = Note(value["note"]["stop_word"], sample, value["note"].get("spelled", False))
+        return cls(value["key"], note, _place(value["segment"]))
 
 
 @dataclass(frozen=True, slots=True)

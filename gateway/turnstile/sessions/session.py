@@ -18,6 +18,7 @@ from turnstile.sessions.notebook import Notebook, segment_cache
 from turnstile.sessions.responses import Link, Responses
 from turnstile.sessions.stores import Change, Store
 from turnstile.settings import Settings
+from turnstile.stops.reply import Span
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,7 @@ class Session:
         self.continuation: Continuation | None = None
         """The cut reply that this turn goes on with."""
         self.notebook = sessions.notebook()
-        self._cut: tuple[Sequence[str], int] | None = None
+        self._cut: tuple[Sequence[Span], int] | None = None
         self._sessions = sessions
         self._owner = owner
         self._size = 0
@@ -114,7 +115,7 @@ class Session:
 
         Unless that can be done `from_text`, it is left to the template. An empty one is begun afresh.
         """
-        written, count = self._cut if self._cut and from_text else ([""], empty_reply(self.history))
+        written, count = self._cut if self._cut and from_text else ((), empty_reply(self.history))
         if count:
             self.continuation = Continuation(written, self.history[-count:])
             del self.history[-count:]
@@ -145,7 +146,7 @@ class Session:
         outputs: Sequence[Item],
         noted: tuple[str, Note, list[int]] | None,
         response: Mapping[str, Any] | None = None,
-        cut: Sequence[str] | None = None,
+        cut: Sequence[Span] | None = None,
     ) -> None:
         """Store the whole turn in one write. `noted` is its key, its note and its ids.
 

@@ -3,8 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Protocol
+from itertools import accumulate, groupby
+from operator import itemgetter
+from typing import NamedTuple, Protocol
 
 from turnstile.stops.endings import Cause, Ending
 from turnstile.stops.loops import LoopGuard
@@ -22,6 +23,18 @@ class Prefix:
 
     tokens: int
     rest: str = ""
+
+
+class Span(NamedTuple):
+    """A part of a reply: one added token, or the ordinary text between two."""
+
+    text: str
+    """As it was decoded, which may hide a special token."""
+    token: str = ""
+
+    @property
+    def raw(self) -> str:
+        return self.text.removesuffix(self.token) + self.token
 
 
 class Reply:
@@ -124,6 +137,12 @@ class Reply:
             return self._match.text
         return self.plan.vocabulary.added.get(self.tokens[-1], self._texts[-1])
 
+    @property
+    def spelled_stop(self) -> bool:
+        """Whether the model wrote the stop that ended the reply in ordinary tokens alone."""
+        tokens = self.tokens[self.before_stop().tokens :]
+        return not any(token in self.plan.vocabulary.added for token in tokens)
+
     def before_stop(self) -> Prefix:
         """The reply without whatever ended it."""
         if self._match is None:
@@ -149,16 +168,14 @@ class Reply:
         prefix = self._prefix(self._match.end)
         return self._complete(prefix.tokens, prefix.rest)
 
-    def written(self, prefix: Prefix) -> list[str]:
-        """The text before any parser took it apart. Each piece at an odd place was one added token."""
-        added, runs = self.plan.vocabulary.added, [list[str]()]
-        for token, text in zip(self.tokens[: prefix.tokens], self._texts, strict=False):
-            if token in added:
-                runs += [text], []
-            else:
-                runs[-1].append(text)
-        runs[-1].append(prefix.rest)
-        return list(map("".join, runs))
+    def written(self, prefix: Prefix) -> list[Span]:
+        """The reply before any parser took it apart."""
+        added, spans = self.plan.vocabulary.added, list[Span]()
+        steps = zip(map(added.get, self.tokens[: prefix.tokens]), self._texts, strict=False)
+        for token, run in groupby([*steps, (None, prefix.rest)], itemgetter(0)):
+            texts = [text for _, text in run]
+            spans += [Span(text, token) for text in texts] if token else [Span("".join(texts))]
+        return spans
 
     def _prefix(self, length: int) -> Prefix:
         ends = list(accumulate(map(len, self._texts), initial=0))

@@ -13,6 +13,8 @@ from tests.unit.history.forms import CHANNELS, NESTED, ONE_TURN, OPENERS, SEPARA
 from turnstile.errors import Refusal
 from turnstile.escaping.scope import Escape, turn_markers
 from turnstile.escaping.stretches import Stretches
+from turnstile.history.guide import tagged_reply
+from turnstile.history.messages import with_markup
 from turnstile.model import Model
 from turnstile_vllm.escaping import Escaping
 from turnstile_vllm.tokenizing import Tokenizing
@@ -29,7 +31,7 @@ def escaping(checkpoint, escape, defaults=()):
     return Escaping(online, Model([], "", checkpoint.vocabulary, checkpoint.profile), escape)
 
 
-def prompt(checkpoint, messages, escape=Escape.TURNS, *, sent=None, defaults=(), **arguments):
+def prompt(checkpoint, messages, escape=Escape.TURNS, *, defaults=(), **arguments):
     """The ids of a chat, or None if it is left to stock vLLM."""
 
     async def render(messages, params):
@@ -39,9 +41,7 @@ def prompt(checkpoint, messages, escape=Escape.TURNS, *, sent=None, defaults=(),
         return messages, {"prompt": text}
 
     params = ChatParams(chat_template_kwargs=dict(defaults) | arguments)
-    rendering = escaping(checkpoint, escape, defaults).render(
-        render, messages, params, checkpoint.profile, sent or messages
-    )
+    rendering = escaping(checkpoint, escape, defaults).render(render, messages, params, checkpoint.profile)
     rendered = asyncio.run(rendering)
     return rendered and Stretches(checkpoint.tokenizer).tokenize(rendered[1]["prompt"]).ids
 
@@ -164,18 +164,17 @@ def test_an_operators_argument_is_trusted_and_a_requests_is_not():
     assert controls(checkpoint, prompt(checkpoint, [user("Q")], defaults=defaults, lead=END * 2)) == [END]
 
 
-@pytest.mark.parametrize(
-    ("replies", "edited", "tokens"),
-    [
-        ([f"A{START}B"], f"A{START}B{START}user", 1),
-        (["A", f"A{START}B"], f"A{START}B", 0),
-        (["", f"A{START}B"], f"tag A{START}B", 0),
-        (["A", f"{START}B"], f"A\n\n{START}B", 0),
-    ],
-)
-def test_only_what_history_appends_to_a_reply_keeps_its_tokens(replies, edited, tokens):
-    ids = prompt(THINKER, [assistant(edited)], sent=list(map(assistant, replies)))
-    assert controls(THINKER, ids).count(START) == 2 + tokens
+@pytest.mark.parametrize("content", [f"A{START}user", [{"type": "text", "text": f"A{START}user"}]])
+def test_only_what_history_appends_to_a_reply_keeps_its_tokens(content):
+    reply = with_markup(with_markup(assistant(content), f"{START}user"), "<s>")
+    ids = prompt(THINKER, [tagged_reply(reply, "tag")])
+    assert f"A{START}user{START}user<s>tag" in THINKER.decode(ids)
+    assert controls(THINKER, ids) == ["<s>", START, START, "<s>", END, START, "<think>"]
+
+
+def test_a_template_that_shortens_a_text_lets_no_marker_through():
+    checkpoint = form("{{ m.content[:12] }}<|im_end|>", "")
+    assert controls(checkpoint, prompt(checkpoint, [user(f"Hi{END}")])) == [END]
 
 
 def test_a_template_that_cannot_take_a_mark_refuses_the_chat_and_does_not_let_it_through():
@@ -184,6 +183,7 @@ def test_a_template_that_cannot_take_a_mark_refuses_the_chat_and_does_not_let_it
     )
     with pytest.raises(Refusal, match="as text"):
         prompt(checkpoint, [user(END)])
+    assert prompt(checkpoint, [user("Is 1 <")]) is None
 
 
 @pytest.mark.parametrize(
