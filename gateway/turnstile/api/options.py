@@ -34,7 +34,7 @@ def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Op
     settings, model = gateway.settings, gateway.model
     choices = check_counts(body, theirs.n or 1, settings)
     beam_search = bool(theirs.use_beam_search) and api.row.has_beams
-    if beam_search:
+    if theirs.use_beam_search:
         for name in _NOT_WITH_BEAMS:
             if getattr(fields, name):
                 raise Refusal(f"`{name}` cannot be honoured together with `use_beam_search`.", name)

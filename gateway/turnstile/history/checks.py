@@ -38,7 +38,9 @@ async def check_policies(stage: Stage, profile: Profile) -> list[str]:
     """A sentence for each case in which a policy will fall back."""
     doubts = []
     template = _Staged(stage, tools=bool(await stage.with_tools()))
-    rules = [{"role": "system", "content": RULE}] if RULE in await stage.instructed() else []
+    rules = [{"role": "system", "content": RULE}]
+    if RULE not in (await template.render([*rules, *chat(ASK)]) or ""):
+        rules = []
     messages = [*rules, *chat(ASK, REPLY, ASK_2)]
     reply, dropped = range(len(rules) + 1, len(rules) + 2), closers.closer_under(StopWords.DROP, profile)
 

@@ -14,8 +14,19 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from turnstile.history.markers import Interior, find_markers, markers_in, read_interior
-from turnstile.history.scenes import ASK, ASK_2, ASK_3, CALL_2, REPLY, REPLY_2, Stage, chat, shared_start
+from turnstile.history.markers import find_markers, markers_in, read_interior
+from turnstile.history.scenes import (
+    ASK,
+    ASK_2,
+    ASK_3,
+    CALL_2,
+    REPLY,
+    REPLY_2,
+    Rendering,
+    Stage,
+    chat,
+    shared_start,
+)
 from turnstile.history.template import Probe
 from turnstile.vocabulary import Vocabulary
 
@@ -36,6 +47,8 @@ class Layout:
     """What would be among the stops, if it did not also stand inside replies."""
     trailer: str = ""
     """What follows the closer of a last reply, such as a generation prompt that was not asked for."""
+    prompt: str = ""
+    """What follows a last question."""
 
 
 async def read_layout(probe: Probe, vocabulary: Vocabulary, eos: Collection[str]) -> Layout | None:
@@ -44,7 +57,7 @@ async def read_layout(probe: Probe, vocabulary: Vocabulary, eos: Collection[str]
     plain = await stage.plain()
     if plain.words != [ASK, REPLY, ASK_2, REPLY_2, ASK_3]:
         return None
-    reader = _Reader(vocabulary, eos, plain.before(ASK), plain.after(ASK))
+    reader = _Reader(vocabulary, eos, plain)
     last = (await stage.finished(*chat(ASK, REPLY))).after(REPLY)
     # Only what follows every reply counts: some templates number their rounds.
     layout = reader.read(shared_start(plain.after(REPLY), plain.after(REPLY_2)), last)
@@ -55,19 +68,21 @@ async def read_layout(probe: Probe, vocabulary: Vocabulary, eos: Collection[str]
     if (stop := await _tool_call_stop(stage, reader, layout)) and not interior.holds(stop):
         stops = (*stops, stop)
     false = [stop for stop in stops if interior.holds(stop)]
-    if layout.terminator in stops and await _may_hide_messages(stage, reader, layout, interior):
+    if layout.terminator in stops and not interior.before_thought and reader.may_hide_messages(layout):
         false.append(layout.terminator)
-    kept = tuple(stop for stop in stops if not any(other in stop for other in false))
-    return replace(layout, stops=kept, false_stops=tuple(dict.fromkeys(false)))
+    kept = tuple(stop for stop in dict.fromkeys(stops) if not any(other in stop for other in false))
+    return replace(layout, stops=kept, false_stops=tuple(dict.fromkeys(false)), prompt=plain.after(ASK_3))
 
 
 class _Reader:
-    def __init__(self, vocabulary: Vocabulary, eos: Collection[str], opening: str, header: str) -> None:
-        """`opening` precedes the first question, and `header` stands between it and its reply."""
+    def __init__(self, vocabulary: Vocabulary, eos: Collection[str], plain: Rendering) -> None:
         self.vocabulary = vocabulary
         self.eos = eos
-        self._opening = opening
-        self._header = header
+        self.header = plain.after(ASK)
+        """What stands between a question and its reply."""
+        self._opening = plain.before(ASK)
+        self._prompt = plain.after(ASK_3)
+        self._between_turns = plain.after(REPLY)
 
     def markers(self, text: str) -> list[str]:
         return markers_in(text, self.vocabulary)
@@ -78,13 +93,14 @@ class _Reader:
         if closing := self._closing(after, found, last):
             real = [marker for marker in closing if self.vocabulary.id_of(marker[0]) is not None]
             return self._terminated(after, (real or closing)[-1])
-        if not found or after[: found[0].start()].strip():
+        if not found or _has_word(after[: found[0].start()]):
             return _plain(after, last)
 
         # A marker that only a last reply gets is the one that the model was trained to end with.
         first = found[0]
-        final = tuple(marker for marker in self.markers(last)[:1] if marker not in self._header)
-        if self._opens_turns(first[0]) and not self._is_bos_and_eos(first[0], after[first.end() :]):
+        final = tuple(marker for marker in self.markers(last)[:1] if marker not in self.header)
+        opens = self._opens_turns(first[0]) or self._precedes_role(after, first)
+        if opens and not self._is_bos_and_eos(first[0], after[first.end() :]):
             return Layout((*self._spellings(after, first), *final), closer=after[: first.start()])
         layout = self._terminated(after, first)
         return replace(layout, stops=final or layout.stops)
@@ -97,34 +113,43 @@ class _Reader:
         """
         squeezed = "".join(last.split())
         shared = [marker for marker in found if squeezed.startswith("".join(after[: marker.end()].split()))]
-        while len(shared) > 1 and (
-            self._opens_turns(shared[-1][0]) or self._precedes_role(after, shared[-1])
-        ):
+        while len(shared) > 1 and self._is_past_the_closer(after, shared[-2][0], shared[-1], last):
             shared.pop()
         if len(shared) == 1 and self._opens_turns(only := shared[0][0]):
-            followed = bool(last.partition(only)[2].strip())
-            if only not in self.eos or (followed and self._precedes_role(after, shared[0])):
+            # Some templates open the next question as soon as a reply is over.
+            is_all = only not in self.header and not after[shared[0].end() :].strip()
+            if is_all or self._begins_a_header(only, last):
                 return []
         return shared
+
+    def _is_past_the_closer(self, after: str, previous: str, marker: re.Match[str], last: str) -> bool:
+        if self._opens_turns(marker[0]) or self._precedes_role(after, marker):
+            return True
+        # `previous` closes every turn, so a preamble that lacks it has no closer of which `marker` is part.
+        unclosed = previous in self.header and previous not in self._opening
+        return unclosed and marker[0] in self._opening and self._begins_a_header(marker[0], last)
+
+    def _begins_a_header(self, marker: str, last: str) -> bool:
+        """Whether `last` goes on from `marker` as the header of a reply or of a question does."""
+        rest = last.partition(marker)[2].strip()
+        return bool(rest) and (rest in self._prompt or rest in self._between_turns)
 
     def _opens_turns(self, marker: str) -> bool:
         before, found, _ = self._opening.partition(marker)
         # After a default system message a terminator stands in the opening too, but behind some text.
         leads = "".join(before.split()) == "".join("".join(self.markers(before)).split())
-        return bool(found) and (leads or marker not in self._header)
+        return bool(found) and (leads or marker not in self.header)
 
     def _precedes_role(self, after: str, marker: re.Match[str]) -> bool:
         """Whether a word follows `marker` at once, and it stands before questions and replies alike."""
-        return (
-            after[marker.end() :][:1].isalpha() and marker[0] in self._opening and marker[0] in self._header
-        )
+        return after[marker.end() :][:1].isalpha() and marker[0] in self._opening and marker[0] in self.header
 
     def _is_bos_and_eos(self, marker: str, rest: str) -> bool:
         """Whether `marker` leads the prompt only as its BOS, while `rest` is what opens a question.
 
         Being named as an EOS is not enough, because configs name openers such as `<|user|>` too.
         """
-        return marker in self.eos and marker not in self._header and any(map(str.isalnum, rest))
+        return marker in self.eos and marker not in self.header and _has_word(rest)
 
     def _terminated(self, after: str, terminator: re.Match[str]) -> Layout:
         closer = _through(after, terminator.end())
@@ -137,12 +162,35 @@ class _Reader:
         # The model spells this marker out, and with it whatever the template puts before it.
         return after[: marker.end()], marker[0]
 
+    def may_hide_messages(self, layout: Layout) -> bool:
+        """Whether a reply may be several messages, of which the template shows only the last.
+
+        The generation prompt shows it. One that breaks off inside the header lets the model choose a
+        channel, and one that has another word there than a stored reply has chooses for it.
+        """
+        opener = self.markers(self._between_turns.removeprefix(layout.closer))
+        breaks_off = len(opener) > 1 and opener[0] in self._prompt and opener[-1] not in self._prompt
+        if breaks_off and opener[-1] in self.header:
+            return True
+        asked, stored = (self._words(text) for text in (self._prompt, self.header))
+        return len(asked) == len(stored) and asked != stored
+
+    def _words(self, text: str) -> list[str]:
+        for marker in self.markers(text):
+            text = text.replace(marker, " ")
+        return re.findall(r"[^\W\d]+", text.lower())
+
+
+def _has_word(text: str) -> bool:
+    return any(map(str.isalnum, text))
+
 
 def _plain(after: str, last: str) -> Layout:
-    terminated = bool(last.strip()) and after.startswith(last.rstrip())
+    """Punctuation alone is never a stop, because any reply may hold it."""
+    terminated = _has_word(last) and after.startswith(last.rstrip())
     stop = (last if terminated else after).rstrip()
     words = stop.lstrip()
-    if not words:
+    if not _has_word(words):
         return Layout(closer=after)
     space = stop.removesuffix(words)
     # Models are loose about blank lines, but the words alone could stand in the middle of a sentence.
@@ -164,18 +212,7 @@ async def _tool_call_stop(stage: Stage, reader: _Reader, layout: Layout) -> str 
     if CALL_2 not in finished or any(marker in layout.stops or marker in reader.eos for marker in following):
         return None
     closing = reader.markers(finished.after(CALL_2).removesuffix(layout.trailer))
-    candidates = closing[-1:] if layout.terminator else following[len(closing) :][:1]
+    own = [marker for marker in closing if marker in layout.closer or marker not in reader.header]
+    candidates = own[-1:] if layout.terminator else following[len(closing) :][:1]
     special = reader.vocabulary.special.values()
     return next((marker for marker in candidates if marker in special and marker not in layout.stops), None)
-
-
-async def _may_hide_messages(stage: Stage, reader: _Reader, layout: Layout, interior: Interior) -> bool:
-    """Whether a reply may be several messages, of which the template shows only the last.
-
-    A generation prompt that breaks off inside the header lets the model choose a channel. If the
-    template never renders reasoning, we cannot see what closes a message on any other channel.
-    """
-    plain = await stage.plain()
-    opener, prompt = reader.markers(plain.after(REPLY).removeprefix(layout.closer)), plain.after(ASK_3)
-    unfinished = len(opener) > 1 and opener[0] in prompt and opener[-1] not in prompt
-    return unfinished and opener[-1] in plain.after(ASK) and not interior.before_thought

@@ -7,7 +7,19 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from turnstile.history.scenes import ASK, ASK_2, ASK_3, CALL, CALL_2, REPLY, THOUGHT, Stage, chat, reasoned
+from turnstile.history.scenes import (
+    ASK,
+    ASK_2,
+    ASK_3,
+    CALL,
+    CALL_2,
+    REPLY,
+    THOUGHT,
+    Stage,
+    calling,
+    chat,
+    reasoned,
+)
 from turnstile.vocabulary import Vocabulary
 
 _SHAPES = (r"<+[^<>\s]+>+", r"\[+/?[A-Z_]+\]+")
@@ -25,6 +37,11 @@ def find_markers(text: str, vocabulary: Vocabulary) -> list[re.Match[str]]:
 
 def markers_in(text: str, vocabulary: Vocabulary) -> list[str]:
     return [found[0] for found in find_markers(text, vocabulary)]
+
+
+def has_prose(text: str) -> bool:
+    """Whether `text` has a letter outside whatever looks like a marker."""
+    return any(map(str.isalpha, re.sub("|".join(_SHAPES), "", text)))
 
 
 def names_reasoning(marker: str) -> bool:
@@ -65,6 +82,8 @@ async def read_interior(stage: Stage) -> Interior:
         by_field.append(await stage.ongoing(*question, thinking, *turn.results, tools=True))
         for reply in (turn.reply, speaking):
             others.append(await stage.ongoing(*question, reply, *turn.results, tools=True))
+    else:  # A template may have a place for calls, and none for their results.
+        others.append(await stage.finished(*question, calling(2, REPLY).reply, tools=True))
 
     joints, leads = [], []
     for rendering in (*by_field, *others):

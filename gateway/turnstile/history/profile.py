@@ -11,7 +11,7 @@ from turnstile.history.alternation import Alternation, read_alternation
 from turnstile.history.boundaries import read_boundaries
 from turnstile.history.checks import check_policies
 from turnstile.history.layout import Layout, read_layout
-from turnstile.history.rewrites import read_moved_tools, read_rewrites
+from turnstile.history.rewrites import read_rewrites
 from turnstile.history.scenes import Stage
 from turnstile.history.template import Probe
 from turnstile.stops.spec import EndOfTurn
@@ -68,8 +68,6 @@ class Profile:
     limits: tuple[str, ...] = ()
     """Those of the doubts that are no fault of the checkpoint's, and only say where we do as stock vLLM."""
     alternation: Alternation = field(default_factory=Alternation)
-    moved_tools: str | None = None
-    """How the list of tools begins, if the template moves it down to the last question."""
 
     @cached_property
     def end(self) -> EndOfTurn:
@@ -158,8 +156,7 @@ async def derive(
         **facts,
     )
     if read:
-        alternation, moved_tools = await read_alternation(stage, layout), await read_moved_tools(stage)
-        profile = replace(profile, alternation=alternation, moved_tools=moved_tools)
+        profile = replace(profile, alternation=await read_alternation(stage, layout))
         limits += await check_policies(stage, profile)
     return replace(profile, doubts=(*doubts, *limits), limits=tuple(limits))
 

@@ -2,21 +2,13 @@
 
 import re
 from datetime import date
+from itertools import pairwise, permutations
 
 from turnstile.history.markers import markers_in, names_reasoning, read_interior
-from turnstile.history.scenes import (
-    ASK,
-    ASK_2,
-    ASK_3,
-    REPLY,
-    REPLY_2,
-    THOUGHT,
-    TOOL,
-    Stage,
-    chat,
-    shared_start,
-)
+from turnstile.history.scenes import ASK, ASK_2, ASK_3, REPLY, REPLY_2, THOUGHT, Stage, chat
 from turnstile.vocabulary import Vocabulary
+
+_MOST_TOKENS = 6
 
 
 async def read_rewrites(stage: Stage, vocabulary: Vocabulary, today: date) -> dict[str, bool]:
@@ -40,15 +32,15 @@ async def _drops_reasoning(stage: Stage, vocabulary: Vocabulary) -> bool:
         rendering = await stage.after_reasoning(inline=inline)
         if rendering and THOUGHT not in rendering:
             return True
-    return False
+    return await _strips_another_block(stage, vocabulary)
 
 
-async def read_moved_tools(stage: Stage) -> str | None:
-    """How the list of tools begins, if it stands only at the last question."""
-    before, _, after = (await stage.with_tools()).partition(REPLY)
-    if TOOL in before or TOOL not in after:
-        return None
-    without = (await stage.plain()).partition(REPLY_2)[2].replace(ASK_3, ASK_2)
-    opening = after[len(shared_start(after, without)) : after.index(TOOL)]
-    # Within a tool's JSON, the order of the keys depends on the client.
-    return opening.partition("{")[0].strip() or opening
+async def _strips_another_block(stage: Stage, vocabulary: Vocabulary) -> bool:
+    """Not every model thinks between `<think>` tags, so try each pair of its tokens that might serve."""
+    tokens = [token for token in vocabulary.added.values() if names_reasoning(token) or "channel" in token]
+    pairs = [pair for pair in permutations(tokens[:_MOST_TOKENS], 2) if set(pair) != {"<think>", "</think>"}]
+    if not pairs:
+        return False
+    turns = [text for start, end in pairs for text in (ASK, start + THOUGHT + end + REPLY)]
+    rendering = await stage.ongoing(*chat(*turns, ASK_2, REPLY_2, ASK_3))
+    return (ASK, REPLY) in pairwise(rendering.words)

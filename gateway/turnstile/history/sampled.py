@@ -1,8 +1,9 @@
 """Extending a turn's ids with what the template writes after its reply.
 
 That is right only while a new message adds to the end of the prompt. Some templates put a late
-instruction at the top, where the ids cannot take it in. Others move the system message or the tools
-down to the last question, where each turn would add another copy. Then there is nothing to extend.
+instruction at the top, where the ids cannot take it in. Others move the system message, the tools or
+the documents down to the last question, where each turn would add another copy. Then there is nothing
+to extend.
 """
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ from typing import TYPE_CHECKING
 
 from turnstile.history import closers
 from turnstile.history.guide import Stretch, stretches, tagged_reply
-from turnstile.history.messages import Message, text_of
+from turnstile.history.markers import has_prose
+from turnstile.history.messages import INSTRUCTIONS, Message, text_of
+from turnstile.history.scenes import ASK, ASK_2, ASK_3, REPLY, REPLY_2, RULE, Rendering, chat, shared_start
 from turnstile.history.template import TAG, Template
 
 if TYPE_CHECKING:  # A profile is checked by running this module on it.
@@ -42,13 +45,38 @@ async def text_after(
         edited[reply.start] = tagged_reply(stand_in, TAG)
         text = await closers.render(template, edited, profile, profile.closer) or ""
         _, found, after = text.rpartition(TAG)
-        if profile.moved_tools is not None and profile.moved_tools in after:
+        if any(moved in after for moved in await _moving_texts(template, messages, stand_in, profile)):
             return None
         if found and after.startswith(written):
             return after.removeprefix(written)
         if found and not stand_in.get("tool_calls"):
             return after  # The operator's closer has taken the place of the template's.
     return None
+
+
+async def _moving_texts(
+    template: Template, messages: Sequence[Message], reply: Message, profile: Profile
+) -> list[str]:
+    """What the template writes around the last question and around no other, such as tools or documents."""
+    instruction = [{**first, "content": RULE} for first in messages[:1] if first.get("role") in INSTRUCTIONS]
+    fields = {"reasoning": "Hm."} if "reasoning" in reply else {}
+    scene = [
+        {**fields, **message} if message["role"] == "assistant" else message
+        for message in chat(ASK, REPLY, ASK_2, REPLY_2, ASK_3)
+    ]
+    rendering = Rendering(await template.render([*instruction, *scene]) or "")
+    added = (
+        _added(rendering.before(ASK_2), rendering.before(ASK_3)),
+        _added(profile.layout.prompt, rendering.after(ASK_3)),
+    )
+    return list(filter(has_prose, added))
+
+
+def _added(old: str, new: str) -> str:
+    """`new`, without the start and the end that it shares with `old`."""
+    start = len(shared_start(old, new))
+    end = len(shared_start(old[start:][::-1], new[start:][::-1]))
+    return new[start : len(new) - end]
 
 
 def _stand_ins(reply: Sequence[Message]) -> list[Message]:
@@ -95,9 +123,11 @@ def _written_by_the_model(
 async def extend(template: Template, ids: list[int], text: str, profile: Profile) -> list[int]:
     """`ids`, and then those of `text`."""
     layout, closing = profile.layout, text.lstrip()
-    lead = profile.closer.lstrip().partition(layout.terminator)[0] if layout.terminator else ""
+    lead = profile.closer.lstrip() if layout.terminator else ""
+    if lead and layout.terminator not in layout.false_stops:  # Which a reply can hold, as it ends no turn.
+        lead = lead.partition(layout.terminator)[0]
     if lead.startswith(layout.markers) and closing.startswith(lead):
-        # A reply that was cut between the markers of its closer holds the first of them already.
+        # A reply that ended within its closer holds the start of it already.
         leading = await encode_continuation(template, lead)
         for held in range(len(leading), 0, -1):
             if ids[-held:] == leading[:held]:

@@ -129,7 +129,7 @@ class Stage:
         without_calls = None
         # Some templates allow only one call a reply, and some cannot read null content.
         for count, content in ((2, None), (1, None), (1, "")):
-            turn = _tool_turn(count, content)
+            turn = calling(count, content)
             rendering = await self.ongoing(*turn.messages, tools=True)
             if RESULT_2 in rendering.partition(CALL_2)[2]:
                 return turn
@@ -150,7 +150,7 @@ def reasoned(*, inline: bool) -> Message:
     return {"role": "assistant", "content": REPLY, "reasoning": THOUGHT}
 
 
-def _tool_turn(count: int, content: str | None) -> ToolTurn:
+def calling(count: int, content: str | None) -> ToolTurn:
     calls: list[Mapping[str, Any]] = []
     results: list[Message] = []
     for word, result in ((CALL, RESULT), (CALL_2, RESULT_2))[-count:]:

@@ -13,6 +13,7 @@ import pytest
 from tests.unit.history.chats import TOOLS, assistant, system, user
 from tests.unit.history.checkpoints import OTHER_EOS, Checkpoint, labels, real, real_names
 from tests.unit.history.clients import POLICIES, Client, calls, developer
+from turnstile.history.markers import find_markers
 from turnstile.tokens import PieceCache
 
 # The markers that real configs name as an EOS, beside the end of a reply.
@@ -91,6 +92,16 @@ def test_drop_removes_the_terminator_of_each_reply_and_nothing_else(case):
         assert (text == client.stock()) == (left == closer)
         assert not [opener for opener in OPENERS if text.count(opener) != client.stock().count(opener)]
 
+        label = labels().get(case.name, {})
+        if label.get("opener"):
+            assert text == client.stock()
+        elif stored := label.get("stored"):
+            assert client.stock().count(stored) - text.count(stored) == 2
+        opening, between = text.partition("Q1")[0], client.stock().partition("A1")[2].partition("Q2")[0]
+        if last := find_markers(between.rstrip(), checkpoint.vocabulary)[-1:]:
+            opener = between[last[0].start() :]
+            assert not opening.endswith(opener) or opener + "Q2" in text or last[0][0] == checkpoint.eos_token
+
 
 def play(case, client, chance, turn):
     """Answer the last prompt. Returns the ids that `sampled` must keep, and the next messages."""
@@ -131,7 +142,7 @@ def test_the_model_is_told_all_that_stock_tells_it_and_nothing_twice(case, polic
                 kept = last + sampled
                 assert client.ids[: len(kept)] == kept
                 assert stock.endswith(checkpoint.decode(client.ids[len(kept) :]))
-                assert client.renderings <= 3
+                assert client.renderings <= 4
 
 
 def test_sampled_falls_back_in_an_ordinary_conversation_only_where_the_profile_warns_of_it(case):

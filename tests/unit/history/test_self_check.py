@@ -33,6 +33,7 @@ def chatml(content, prompt="", **fields):
 HEADERS = form(
     "<|head|>{{ m.role }}<|body|>{{ m.content }}{{ calls | join }}<|eot|>", "<|head|>assistant<|body|>"
 )
+ROLE_TOKENS = form("<|turn|><|{{ m.role }}|>{{ m.content }}<|eot|>", "<|turn|><|assistant|>")
 NEEDS_REASONING = chatml(
     "{{ raise_exception('No reasoning') if m.role == 'assistant' and m.reasoning is not string }}"
     "{{ '<think>' ~ m.reasoning ~ '</think>' if m.role == 'assistant' }}{{ m.content }}"
@@ -50,6 +51,8 @@ NEEDS_REASONING = chatml(
         (chatml("{{ m.content.replace('</think>', '<|im_end|>') }}"), "<|im_end|>"),
         (chatml("{{ m.content }}{{ calls | join('<|im_end|>') }}"), "<|im_end|>"),
         (chatml("{{ m.content }}{{ '<|im_end|>' if m.content and calls }}{{ calls | join }}"), "<|im_end|>"),
+        (edited(HEADERS, "<|head|>assistant", "<|head|>analysis"), "<|eot|>"),
+        (edited(SEPARATED, "in messages", "in messages if m.role != 'tool'"), "<|sep|>\n"),
     ],
     ids=[
         "before a call",
@@ -60,6 +63,8 @@ NEEDS_REASONING = chatml(
         "after reasoning as text",
         "between calls",
         "after text before a call",
+        "the prompt opens another message",
+        "before a call whose result is left out",
     ],
 )
 def test_a_marker_that_also_stands_inside_a_reply_ends_no_turn_and_is_warned_of(checkpoint, marker):
@@ -111,6 +116,26 @@ def test_such_a_marker_ends_a_turn_only_if_stock_stops_there_or_the_operator_say
             {"</s>"},
             "</s>",
         ),
+        (always_prompting(edited(HEADERS, "{% for m", "Be kind.{% for m")), {"<|eot|>"}, "<|eot|>"),
+        (always_prompting(edited(ROLE_TOKENS, "{% for m", "Be kind.{% for m")), {"<|eot|>"}, "<|eot|>"),
+        (always_prompting(edited(ROLE_TOKENS, "<|eot|>", "")).naming("<|turn|>"), {"<|turn|>"}, ""),
+        (edited(ROLE_TOKENS, "{% for m", "<|turn|><|system|><|eot|>{% for m"), {"<|eot|>"}, "<|eot|>"),
+        (
+            form("<|turn|>{{ m.role }}\n{{ m.content }}\n", "<|turn|>assistant\n", start="Be kind.\n"),
+            {"<|turn|>"},
+            "\n",
+        ),
+        (
+            form(
+                "{{ m.content }}{{ '<|user|>' if m.role == 'assistant' else '<|assistant|>' }}",
+                "",
+                start="<|user|>",
+            ).naming("<|user|>"),
+            {"<|user|>"},
+            "",
+        ),
+        (form("<|{{ m.role }}|>{{ [m.content] }}", "<|assistant|>"), {"<|user|>"}, "']"),
+        (form('{{ m.role }}: "{{ m.content }}"\n', 'assistant: "'), {'"\nuser: "'}, ""),
     ],
     ids=[
         "always prompts",
@@ -123,6 +148,14 @@ def test_such_a_marker_ends_a_turn_only_if_stock_stops_there_or_the_operator_say
         "refuses a reply with no reasoning",
         "stores text after the calls",
         "the BOS is the EOS",
+        "always prompts, with an unclosed preamble",
+        "the same, with a token for each role",
+        "always prompts, and only an opener that is an EOS",
+        "an empty system message",
+        "only an opener, after a preamble",
+        "opens the next question at once",
+        "punctuation before the opener",
+        "punctuation and plain text",
     ],
 )
 def test_the_true_end_is_found(checkpoint, stops, closer):
@@ -138,6 +171,8 @@ def test_the_true_end_is_found(checkpoint, stops, closer):
         (chatml("{{ m.reasoning if loop.revindex < 3 }}{{ m.content }}"), True),
         (chatml("{{ m.content }}", "<think>"), True),
         (chatml("{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"), True),
+        (chatml("{{ m.content.split('[/THINK]')[-1] }}{# [THINK] #}"), True),
+        (chatml("{{ m.content }}{# [THINK] [/THINK] #}"), False),
         (chatml("{{ m.content }}"), False),
         (CHANNELS, False),
         (NEEDS_REASONING, False),
@@ -148,12 +183,14 @@ def test_the_true_end_is_found(checkpoint, stops, closer):
         "kept for one turn",
         "opened by the prompt",
         "left empty",
+        "between other tags",
+        "kept between other tags",
         "unknown",
         "kept",
         "demanded",
     ],
 )
-def test_reasoning_that_comes_as_a_field_counts_as_dropped_too(checkpoint, drops):
+def test_reasoning_counts_as_dropped_however_it_comes(checkpoint, drops):
     assert checkpoint.profile.drops_reasoning == drops
 
 
@@ -235,6 +272,34 @@ def test_sampled_completes_a_closer_wherever_it_was_cut(cut):
     assert (client.ask(user("R")), client.prompt.fallback) == (client.stock(), None)
 
 
+@pytest.mark.parametrize("end", [[], [OTHER_EOS]], ids=["cut", "ended"])
+def test_sampled_does_not_repeat_a_closer_that_ends_no_turn(end):
+    client = Client(SEPARATED, tokens="sampled")
+    client.ask(user("Q"))
+    client.answer(assistant("A"), "A<|sep|>\n", *end)
+    assert (client.ask(user("R")), client.prompt.fallback) == (client.stock(), None)
+
+
+@pytest.mark.parametrize(
+    ("content", "prompt", "moves"),
+    [
+        ("{{ documents | tojson if documents and loop.last }}{{ m.content }}", "", True),
+        ("{{ 'Be kind. ' if loop.last }}{{ m.content }}", "", True),
+        ("{{ m.content }}", "{{ documents | default('') | string }}", True),
+        ("{{ documents | tojson if documents and loop.first }}{{ m.content }}", "", False),
+        ("{{ loop.index }}. {{ m.content }}", "Here are my steps:", False),
+    ],
+    ids=["documents", "a default instruction", "documents at the end", "at the top", "a longer header"],
+)
+def test_sampled_repeats_nothing_that_moves_down_with_the_last_question(content, prompt, moves):
+    client = Client(chatml(content, prompt), tokens="sampled", documents=[{"text": "A barn owl"}])
+    client.ask(user("Q"))
+    client.answer(assistant("A"), "A<|im_end|>")
+    text = client.ask(user("R"))
+    assert client.prompt.fallback is (Fallback.TEMPLATE if moves else None)
+    assert text.count("owl") + text.count("kind") <= 1
+
+
 LATE_SYSTEM = form(
     "{{ messages[0].content if loop.last and messages[0].role == 'system' }}"
     "{{ '<|' ~ m.role ~ '|>' ~ m.content ~ '<|end|>' if m.role != 'system' }}",
@@ -272,7 +337,7 @@ def test_sampled_falls_back_if_new_messages_move_any_content(checkpoint, first, 
     text = client.ask(*new, user("R"))
     assert client.prompt.fallback is fallback
     assert text == client.stock() if fallback else text.startswith(last + "A")
-    assert client.renderings <= 2
+    assert client.renderings <= 3
 
 
 def test_sampled_extends_the_prompt_that_it_fell_back_to():

@@ -58,7 +58,7 @@ async def _reasoning(stage: Stage, vocabulary: Vocabulary, profile: Profile) -> 
     if _THOUGHT not in whole:
         # The template does not render the field, but it may open a `<think>` block, or remove one.
         header, resent = prompt.rpartition(QUESTION)[2], await stage.after_reasoning(inline=True)
-        thinks = "<think>" in header or (resent and THOUGHT not in resent)
+        thinks = "<think>" in header + whole.rpartition(QUESTION)[2] or (resent and THOUGHT not in resent)
         if not thinks or "</think>" in header:
             return None
         opening = "" if "<think>" in header else "<think>"
@@ -93,4 +93,7 @@ def _written(prompt: str, whole: str, last_word: str, vocabulary: Vocabulary, pr
     ends = [end for end in (*stops, profile.layout.terminator) if end and end in tail]
     end = min(ends, key=tail.index, default="")
     closing = tail.partition(end)[0] if end else tail
-    return head + found + closing + (end if end in stops else "".join(stops[:1]))
+    if end not in stops:  # Where the terminator ends no turn, an EOS does.
+        usual = profile.layout.false_stops and [stop for stop in stops if stop not in profile.layout.stops]
+        end = "".join((usual or stops)[:1])
+    return head + found + closing + end
