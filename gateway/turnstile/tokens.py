@@ -57,14 +57,13 @@ class PieceCache:
 
     async def encode(self, text: str, owner: Hashable) -> list[int]:
         """An `owner` hits only what it put in, so that timing tells it nothing of another's text."""
-        starts = [0, *(cut.start() for cut in self._cut.finditer(text, 1))]
-        pieces = [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
+        pieces = self._cut_up(text)
         known = {piece: entry[1] for piece in pieces if (entry := self._pieces.get((owner, piece)))}
         if new := [piece for piece in dict.fromkeys(pieces) if piece not in known]:
             joined = "".join(new)
             encoded = self._split(await self._encode(joined))
             # Text can come out as a cut token, as an unknown word does, and a new neighbour can overlap one.
-            if not len(new) == len(encoded) == len(self._cut.findall(joined, 1)) + 1:
+            if len(encoded) != len(new) or self._cut_up(joined) != new:
                 return await self._encode(text)
             for piece, ids in zip(new, encoded, strict=True):
                 known[piece] = ids
@@ -74,6 +73,10 @@ class PieceCache:
         for piece in pieces:
             whole += known[piece]
         return whole.tolist()
+
+    def _cut_up(self, text: str) -> list[str]:
+        starts = [0, *(cut.start() for cut in self._cut.finditer(text, 1))]
+        return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
 
     def _split(self, ids: list[int]) -> list["array[int]"]:
         starts = [0, *(at for at, token in enumerate(ids) if at and token in self._cut_ids)]

@@ -2,7 +2,7 @@ import asyncio
 from functools import cache
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
@@ -100,6 +100,7 @@ def overlapping():
 
 @settings(max_examples=100)
 @given(st.lists(st.lists(st.sampled_from([*OVERLAPPING, "]~b", "~b]", "[e~", "e~[", "!", "a"])), max_size=3))
+@example([["]~b]", "]~b]", "[e~", "]~b]", "[e~["]])
 def test_tokens_that_can_overlap_are_cut_only_where_they_do_not(parts):
     async def encode(text):
         return overlapping().encode(text).ids
