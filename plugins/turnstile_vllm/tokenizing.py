@@ -56,6 +56,8 @@ class Tokenizing:
             for marker, id_ in candidates.items()
             if await PieceCache({marker: id_}, self._encode, size).is_exact()
         }
+        if profile.layout.terminator in cuts:  # Then openers would only double the number of pieces.
+            cuts = {marker: id_ for marker, id_ in cuts.items() if marker in profile.leftovers}
         if cuts:
             self._cache = PieceCache(cuts, self._encode, size, vocabulary.added.values())
         else:

@@ -80,6 +80,8 @@ class _Marker:
         self._spellings = spellings
 
     def message(self, message: Message, in_replies: Spellings) -> Message:
+        if all(isinstance(value, str) and self._spellings.mark(value) is value for value in message.values()):
+            return message  # As most are.
         if not _is_reply(message):
             return self._fields(message, self._spellings)
         own, markup = without_markup(message)  # Which is the history policy's text, and not the caller's.

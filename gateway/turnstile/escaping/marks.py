@@ -47,7 +47,8 @@ class Spellings:
         self._marked = {spelling: _with_mark(spelling) for spelling in spellings}
         self._openings = {spelling[:end] for spelling in spellings for end in range(1, len(spelling))}
         self._longest = max(map(len, spellings), default=0)
-        self._first = re.compile(_any_of(sorted({spelling[0] for spelling in spellings})))
+        self._firsts = sorted({spelling[0] for spelling in spellings})
+        self._first = re.compile(_any_of(self._firsts))
         self._whole = re.compile(_any_of(spellings))
 
     def occur_in(self, text: str) -> bool:
@@ -58,6 +59,8 @@ class Spellings:
 
     def mark(self, text: str) -> str:
         """`text` itself if there is nothing to mark. Whatever is rendered from it has to be settled."""
+        if not any(map(text.__contains__, self._firsts)):  # Many times faster than a pattern.
+            return text
         if len(text) > _SLICE:
             slices = [text[start : start + _SLICE] for start in range(0, len(text), _SLICE)]
             marked = list(map(self._mark_slice, slices))
@@ -66,8 +69,6 @@ class Spellings:
         return text if text.isidentifier() and not self.occur_in(text) else self._mark_slice(text)
 
     def _mark_slice(self, text: str) -> str:
-        if not self._first.search(text):
-            return text
         while found := set(self._whole.findall(text)):  # Again, for any that overlapped another.
             for spelling in sorted(found):
                 text = text.replace(spelling, self._marked[spelling])
