@@ -37,6 +37,23 @@ class Unavailable(Refusal):
         super().__init__(message, status=HTTPStatus.SERVICE_UNAVAILABLE)
 
 
+class StoreFull(Unavailable):
+    """The store has no room for a write, and has made none of it."""
+
+    def __init__(self) -> None:
+        super().__init__("The conversation store is full, so nothing new can be stored.")
+
+
+class Unsettled(Unavailable):
+    """A write got no answer, so it may have been made. Sending the request again could store it twice."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The conversation store is unavailable, and did not say whether it has stored this; "
+            "look before you send it again."
+        )
+
+
 class Failure(Refusal):
     """The server's own fault. The log says what it was."""
 

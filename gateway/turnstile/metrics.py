@@ -1,12 +1,12 @@
 """Turnstile's metrics, served by vLLM's own /metrics. docs/metrics.md describes them.
 
-Only counters and histograms, which add up across API processes. Every label comes from an enum,
-and every series exists from the start, so that a rate sees its first event.
+Counters and histograms add up across API processes, and a gauge is the latest reading of any. Every label
+comes from an enum, and every series exists from the start, so that a rate sees its first event.
 """
 
 from collections.abc import Iterable
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 from turnstile.history.policy import Fallback
 from turnstile.stops.endings import ABORTS, Cause
@@ -47,3 +47,17 @@ prompt_cached = Histogram(
     buckets=(0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1),
 )
 store_errors = Counter("turnstile_store_errors", "Reads and writes that the store failed.")
+store_latency = Histogram(
+    "turnstile_store_latency_seconds",
+    "Time from asking the store until its answer or its failure, with any wait for a connection.",
+    ["operation"],
+    buckets=(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
+)
+for _operation in ("read", "write"):
+    store_latency.labels(_operation)
+store_size = Gauge("turnstile_store_size_bytes", "What the store takes up.", multiprocess_mode="mostrecent")
+store_capacity = Gauge(
+    "turnstile_store_capacity_bytes",
+    "The size at which the store is full, or 0 if it does not say.",
+    multiprocess_mode="mostrecent",
+)

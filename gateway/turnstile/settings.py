@@ -1,5 +1,6 @@
 """The operator's settings: `TURNSTILE_*` variables, over a YAML file named by `TURNSTILE_CONFIG`."""
 
+import json
 import os
 import re
 from collections import Counter
@@ -61,6 +62,19 @@ def _entries(value: object) -> object:
     return [entry for entry in entries if entry not in (None, "")]
 
 
+def _rotations(value: object) -> dict[str, str]:
+    """Each new key, and the first of the keys that came before it. No error may quote a key."""
+    keys = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(keys, dict) or not all(isinstance(key, str) for key in (*keys, *keys.values())):
+        raise ValueError('should map each new API key to the one that it replaces, as in {"NEW": "OLD"}')
+    first = dict(keys)
+    for _ in keys:
+        first = {new: keys.get(old, old) for new, old in first.items()}
+    if not keys.keys().isdisjoint(first.values()):
+        raise ValueError("a key replaces itself")
+    return first
+
+
 def _default_store() -> str:
     folder = Path(os.environ.get("XDG_DATA_HOME") or Path("~/.local/share").expanduser())
     return f"sqlite:///{folder / 'turnstile' / 'store.db'}"
@@ -118,10 +132,13 @@ class Settings(BaseSettings):
 
     store: str = Field(default_factory=_default_store)
     store_ttl: Timeout = 30 * 86400
+    store_cache_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(512 * 2**20)
     lock_time: Timeout = 15
+    commit_time: Seconds = 30
     max_conversation_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(64 * 2**20)
     max_conversation_items: PositiveInt = 16384
     owner_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+    rotated_keys: Annotated[dict[str, str], BeforeValidator(_rotations), NoDecode, Field(repr=False)] = {}
 
     token_cache_size: ByteSize = ByteSize(256 * 2**20)
 
@@ -177,8 +194,10 @@ class Settings(BaseSettings):
     def _known_store(cls, url: str) -> str:
         if url.lower() == "none":
             return "none"
-        if not re.match(r"sqlite:///.|(valkey|redis)s?://", url):
-            raise ValueError("should be sqlite:///PATH, valkey://HOST, redis://HOST or none")
+        if not re.match(r"sqlite:///.|(valkey|redis)s?://|postgresql://|postgres://.*/.", url):
+            raise ValueError(
+                "should be sqlite:///PATH, postgresql://HOST/NAME, valkey://HOST, redis://HOST or none"
+            )
         return url
 
     @classmethod

@@ -2,19 +2,22 @@
 
 from pathlib import Path
 
-from turnstile.sessions.stores.base import Change, Place, Store
+from turnstile.sessions.stores.base import TIMEOUT, Change, Place, Store
 from turnstile.sessions.stores.sqlite import SqliteStore
 from turnstile.sessions.stores.valkey import ValkeyStore
 
 __all__ = ["Change", "Place", "Store", "open_store"]
 
 
-async def open_store(url: str) -> Store:
-    """Raises `StartError` if the store can never work; one that is merely down may yet come up."""
+async def open_store(url: str, timeout: float = TIMEOUT) -> Store:  # noqa: ASYNC109
+    """Raises `StartError` if the store can never work; one that is merely down may yet come up.
+
+    It counts as down once it has been silent for `timeout` seconds.
+    """
     store: Store
     if url.startswith("sqlite:///"):
-        store = SqliteStore(Path(url.removeprefix("sqlite:///")))
+        store = SqliteStore(Path(url.removeprefix("sqlite:///")), timeout)
     else:
-        store = ValkeyStore(url)
+        store = ValkeyStore(url, timeout)
     await store.open()
     return store

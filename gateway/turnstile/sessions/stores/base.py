@@ -1,7 +1,7 @@
 """A store holds folders of named values. A folder expires as a whole, and a write is all or nothing."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -19,6 +19,9 @@ TIMEOUT = 2.0
 SLACK = 1.01
 """A folder lives this much longer than asked, so that most renewals find nothing to write."""
 
+PAGE = 1000
+"""About how many folders a page of a scan holds."""
+
 Place = tuple[str, str]
 """A folder, and a name in it."""
 
@@ -33,6 +36,24 @@ class Change:
     put: Mapping[str, bytes] = field(default_factory=dict)
     ttl: float = 0
     """The folder lives for at least this many seconds more."""
+    essential: bool = False
+    """Whether its write is tried even on a full store, because it finishes or deletes something."""
+
+    @property
+    def only_renews(self) -> bool:
+        return not (self.clear or self.remove or self.put)
+
+
+def needs_room(changes: Sequence[Change]) -> bool:
+    """Whether a full store refuses this write."""
+    return any(change.put for change in changes) and not any(change.essential for change in changes)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    size: int
+    capacity: int | None
+    """The size at which the store is full, if it can tell. Both are in bytes."""
 
 
 class Store(Protocol):
@@ -50,7 +71,18 @@ class Store(Protocol):
     async def write(
         self, changes: Sequence[Change], expect: Mapping[Place, bytes | None] | None = None
     ) -> bool:
-        """Apply all the changes if each place in `expect` holds that value, and otherwise none."""
+        """Apply all the changes if each place in `expect` holds that value, and otherwise none.
+
+        Of its errors, only `Unsettled` leaves it open whether the changes were made.
+        """
+
+    def scan(self, prefix: str = "") -> AsyncIterator[dict[str, float]]:
+        """The folders whose names begin so, a page at a time, each with the seconds that it has left.
+
+        A folder that exists throughout comes at least once.
+        """
+
+    async def usage(self) -> Usage: ...
 
     async def close(self) -> None: ...
 
@@ -65,7 +97,7 @@ class Health:
     def failed(self, error: Exception) -> Unavailable:
         metrics.store_errors.inc()
         if not self._down:
-            logger.error("The store at %s is unavailable: %r", self._location, error)
+            logger.error("The store at %s is unavailable: %s", self._location, described(error))
         self._down = True
         return Unavailable("The conversation store is unavailable; try again shortly.")
 
@@ -73,6 +105,15 @@ class Health:
         if self._down:
             logger.info("The store at %s is back.", self._location)
         self._down = False
+
+
+def described(error: Exception) -> str:
+    """The store's own words, on one line. A driver's `repr` may leave them out."""
+    return " ".join(str(error).split()).rstrip(".") or "it does not answer"
+
+
+def cannot_work(location: str, error: Exception) -> StartError:
+    return StartError(f"The store at {location} cannot be used: {described(error)}.")
 
 
 def check_format(found: int, location: str) -> None:

@@ -1,24 +1,47 @@
-"""The embedded store. Every process on the machine may share its file."""
+"""The embedded store. Every process on the machine may share its file.
+
+Each statement lets go of the GIL, and on a busy server waits milliseconds to get it back. So a write uses
+few statements, however many folders it renews.
+"""
 
 import asyncio
+import errno
 import fcntl
+import json
 import os
+import shutil
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from tempfile import TemporaryFile
+from typing import Literal, TypeVar
 
 from turnstile.errors import StartError, Unavailable
-from turnstile.sessions.stores.base import FORMAT, SLACK, TIMEOUT, Change, Health, Place, check_format
+from turnstile.sessions.stores.base import (
+    FORMAT,
+    PAGE,
+    SLACK,
+    TIMEOUT,
+    Change,
+    Place,
+    Usage,
+    check_format,
+    needs_room,
+)
+from turnstile.sessions.stores.guard import Call, Fault, Guard
 from turnstile.tasks import keep_running
 
 T = TypeVar("T")
 
 _SWEEP_EVERY = 60.0
 _SWEEP_BATCH = 64
+_QUEUED = 16
+"""How many calls may wait at a thread, which so has work while the event loop is elsewhere."""
+_RESERVE = 16 * 2**20
 
 _TABLES = f"""
 BEGIN IMMEDIATE;
@@ -39,52 +62,99 @@ _LIVE = "FROM entries JOIN folders USING (folder) WHERE folder = ? AND expires >
 class _Connection:
     """A connection and the one thread that uses it."""
 
-    def __init__(self, path: Path, health: Health) -> None:
+    def __init__(self, path: Path, operation: Literal["read", "write"], timeout: float) -> None:
         self._path = path
-        self._health = health
+        self._operation = operation
+        self._timeout = timeout
+        self._guard = Guard(str(path), _QUEUED, None, _fault_of)
         self._thread = ThreadPoolExecutor(1, "turnstile-sqlite")
         self._db: sqlite3.Connection | None = None
+        self._locked_at = 0.0
+        self._closed = False
 
     async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        try:
-            result = await asyncio.wrap_future(self._thread.submit(self._run, work, time.monotonic()))
-        except (sqlite3.Error, TimeoutError) as error:
-            raise self._health.failed(error) from error
-        self._health.worked()
-        return result
+        async def on_the_thread(call: Call) -> T:
+            if self._closed:
+                raise sqlite3.ProgrammingError("it has been closed")
+            return await asyncio.wrap_future(self._thread.submit(self._run, work, time.monotonic()))
+
+        return await self._guard.run(self._operation, on_the_thread)
 
     def _run(self, work: Callable[[sqlite3.Connection], T], asked: float) -> T:
-        if time.monotonic() - asked > TIMEOUT:
-            raise TimeoutError("the database is busy")  # Or each in the queue would wait its own full time.
+        if asked < self._locked_at:  # Or each in the queue would wait its own full time.
+            raise TimeoutError("the database is locked")
         if self._db is None:
-            self._db = sqlite3.connect(self._path, timeout=TIMEOUT, isolation_level=None)
+            self._db = sqlite3.connect(self._path, timeout=self._timeout / 2, isolation_level=None)
             self._db.executescript(
                 "PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; PRAGMA synchronous = NORMAL;"
             )
-        return work(self._db)
+        seen = None
+        while True:
+            try:
+                return work(self._db)
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                    raise
+                # SQLite's lock is not fair. While other processes are committing, this is only load.
+                if seen == (seen := self._db.execute("PRAGMA data_version").fetchone()):
+                    self._locked_at = time.monotonic()
+                    raise TimeoutError("the database is locked") from error
 
     async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         if self._db is not None:
             await asyncio.wrap_future(self._thread.submit(self._db.close))
         self._thread.shutdown(wait=False)
 
 
+class _Reserve:
+    """Disk space, held by a file with no name. A delete writes to the WAL, so it needs room too."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file = TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self._size = min(_RESERVE, shutil.disk_usage(folder).total // 8)
+        self._held = False
+
+    def hold(self) -> None:
+        """Raises `OSError` if the disk is full, or would be with the reserve held."""
+        if shutil.disk_usage(self._folder).free < self._size * (1 / 8 if self._held else 9 / 8):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if not self._held:
+            os.posix_fallocate(self._file.fileno(), 0, self._size)
+            self._held = True
+
+    def release(self) -> None:
+        self._file.truncate(0)
+        self._held = False
+
+    def close(self) -> None:
+        self._file.close()
+
+
 class SqliteStore:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, timeout: float = TIMEOUT) -> None:
         path = path.expanduser().absolute()
         self.location = str(path)
         self._path = path
         # In WAL mode a read never waits for a write, unless the two share a thread.
-        self._reader = _Connection(path, Health(self.location))
-        self._writer = _Connection(path, Health(self.location))
+        self._reader = _Connection(path, "read", timeout)
+        self._writer = _Connection(path, "write", timeout)
+        self._reserve: _Reserve | None = None
         self._sweeper: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         try:
             await asyncio.to_thread(self._create)
-        except (OSError, sqlite3.Error) as error:
+            await self.read(
+                [("probe", "probe")]
+            )  # Makes the WAL's index now, as a full disk has no room for it.
+        except (OSError, sqlite3.Error, Unavailable) as error:
+            await self.close()
             raise StartError(
-                f"The store at {self.location} cannot be opened ({error}); "
+                f"The store at {self.location} cannot be opened ({error.__cause__ or error}); "
                 "set TURNSTILE_STORE to another place, or to none."
             ) from None
         self._sweeper = asyncio.create_task(keep_running(self._keep_sweeping))
@@ -98,6 +168,9 @@ class SqliteStore:
             check_format(version, self.location)
             if version < FORMAT:
                 db.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;" + _TABLES)
+        self._reserve = _Reserve(self._path.parent)
+        with suppress(OSError):
+            self._reserve.hold()
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -110,11 +183,7 @@ class SqliteStore:
             os.close(folder)
 
     async def read(self, places: Sequence[Place]) -> list[bytes | None]:
-        def read_all(db: sqlite3.Connection) -> list[bytes | None]:
-            with _transaction(db, "DEFERRED"):
-                return [_value(db, place) for place in places]
-
-        return await self._reader.run(read_all)
+        return await self._reader.run(lambda db: _values(db, places))
 
     async def read_folder(self, folder: str) -> dict[str, bytes]:
         return await self._reader.run(
@@ -125,18 +194,54 @@ class SqliteStore:
         self, changes: Sequence[Change], expect: Mapping[Place, bytes | None] | None = None
     ) -> bool:
         def write_all(db: sqlite3.Connection) -> bool:
-            with _transaction(db, "IMMEDIATE"):
-                if any(_value(db, place) != value for place, value in (expect or {}).items()):
+            db.execute("BEGIN IMMEDIATE")
+            with db:
+                if expect and _values(db, list(expect)) != list(expect.values()):
                     return False
-                for change in changes:
-                    _apply(db, change)
+                _apply(db, changes)
             return True
 
-        return await self._writer.run(write_all)
+        return await self._writer.run(lambda db: self._with_room(db, write_all, needs_room(changes)))
+
+    def _with_room(self, db: sqlite3.Connection, work: Callable[[sqlite3.Connection], T], grows: bool) -> T:
+        """New data is refused while there is still room, and the reserve goes to all else."""
+        if grows and self._reserve:
+            self._reserve.hold()
+        try:
+            return work(db)
+        except sqlite3.Error as error:
+            if grows or not self._reserve or _fault_of(error) is not Fault.FULL:
+                raise
+        self._reserve.release()
+        _empty_the_wal(db)
+        # Overwriting what is deleted takes its size again. The sweep cuts those pages off instead.
+        with _pragma(db, "secure_delete", "FAST"):
+            return work(db)
+
+    async def scan(self, prefix: str = "") -> AsyncIterator[dict[str, float]]:
+        query = "SELECT folder, expires - ?3 FROM folders WHERE folder >= ?1 AND folder < ?2 AND expires > ?3"
+
+        def page_from(db: sqlite3.Connection) -> dict[str, float]:
+            bounds = start, prefix + "\U0010ffff", time.time()
+            return dict(db.execute(f"{query} ORDER BY folder LIMIT {PAGE}", bounds))
+
+        start = prefix
+        while page := await self._reader.run(page_from):
+            yield page
+            start = max(page) + "\x01"
+
+    async def usage(self) -> Usage:
+        def measure(db: sqlite3.Connection) -> Usage:
+            size = sum(
+                file.stat().st_size for file in (self._path, Path(f"{self._path}-wal")) if file.exists()
+            )
+            return Usage(size, size + shutil.disk_usage(self._path.parent).free)
+
+        return await self._reader.run(measure)
 
     async def sweep(self) -> None:
         """Delete what has expired, and give the space back to the file system, a little at a time."""
-        while await self._writer.run(_sweep_some):
+        while await self._writer.run(lambda db: self._with_room(db, _sweep_some, grows=False)):
             pass
 
     async def _keep_sweeping(self) -> None:
@@ -150,35 +255,75 @@ class SqliteStore:
             self._sweeper.cancel()
         await self._reader.close()
         await self._writer.close()
+        if self._reserve:
+            self._reserve.close()
+
+
+def _fault_of(error: Exception) -> Fault | None:
+    match error:
+        case sqlite3.Error(sqlite_errorname="SQLITE_FULL" | "SQLITE_IOERR_SHMSIZE"):
+            return Fault.FULL
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return Fault.FULL
+        case sqlite3.Error() | OSError():
+            return Fault.REFUSED
+    return None
 
 
 @contextmanager
-def _transaction(db: sqlite3.Connection, mode: str) -> Iterator[None]:
-    db.execute(f"BEGIN {mode}")
-    with db:
+def _pragma(db: sqlite3.Connection, name: str, value: str | int) -> Iterator[None]:
+    (before,) = db.execute(f"PRAGMA {name}").fetchone()
+    db.execute(f"PRAGMA {name} = {value}")
+    try:
         yield
+    finally:
+        db.execute(f"PRAGMA {name} = {before}")
 
 
-def _value(db: sqlite3.Connection, place: Place) -> bytes | None:
-    row = db.execute(f"SELECT value {_LIVE} AND name = ?", (place[0], time.time(), place[1])).fetchone()
-    return row[0] if row else None
-
-
-def _apply(db: sqlite3.Connection, change: Change) -> None:
-    folder, now = change.folder, time.time()
-    db.execute("DELETE FROM folders WHERE folder = ? AND (? OR expires <= ?)", (folder, change.clear, now))
-    db.executemany(
-        "DELETE FROM entries WHERE folder = ? AND name = ?", [(folder, name) for name in change.remove]
+def _values(db: sqlite3.Connection, places: Sequence[Place]) -> list[bytes | None]:
+    rows = db.execute(
+        "SELECT place.key, entries.value FROM json_each(?) AS place CROSS JOIN entries CROSS JOIN folders "
+        "USING (folder) WHERE folder = json_extract(place.value, '$[0]') "
+        "AND name = json_extract(place.value, '$[1]') AND expires > ?",
+        (json.dumps(places), time.time()),
     )
+    return list(map(dict(rows).get, range(len(places))))
+
+
+def _apply(db: sqlite3.Connection, changes: Sequence[Change]) -> None:
+    now = time.time()
+    for (only_renews, ttl), group in groupby(changes, lambda change: (change.only_renews, change.ttl)):
+        if only_renews:
+            db.execute(
+                "UPDATE folders SET expires = ? WHERE folder IN (SELECT value FROM json_each(?)) "
+                "AND expires > ? AND expires < ?",
+                (now + ttl * SLACK, json.dumps([change.folder for change in group]), now, now + ttl),
+            )
+        else:
+            for change in group:
+                _change(db, change, now)
+
+
+def _change(db: sqlite3.Connection, change: Change, now: float) -> None:
+    folder = change.folder
+    db.execute("DELETE FROM folders WHERE folder = ? AND (? OR expires <= ?)", (folder, change.clear, now))
+    if change.remove:
+        db.execute(
+            "DELETE FROM entries WHERE folder = ? AND name IN (SELECT value FROM json_each(?))",
+            (folder, json.dumps(list(change.remove))),
+        )
+    lifetime = now + change.ttl * SLACK, folder, now + change.ttl
     if change.put:
-        db.execute("INSERT OR IGNORE INTO folders VALUES (?, 0)", (folder,))
+        db.execute(
+            "INSERT INTO folders VALUES (?2, ?1) ON CONFLICT (folder) DO UPDATE SET expires = ?1 "
+            "WHERE expires < ?3",
+            lifetime,
+        )
         db.executemany(
             "REPLACE INTO entries VALUES (?, ?, ?)", [(folder, *entry) for entry in change.put.items()]
         )
-    db.execute(
-        "UPDATE folders SET expires = ? WHERE folder = ? AND expires < ?",
-        (now + change.ttl * SLACK, folder, now + change.ttl),
-    )
+    elif change.ttl:
+        db.execute("UPDATE folders SET expires = ? WHERE folder = ? AND expires < ?", lifetime)
 
 
 def _sweep_some(db: sqlite3.Connection) -> bool:
@@ -190,5 +335,11 @@ def _sweep_some(db: sqlite3.Connection) -> bool:
     db.executescript("PRAGMA incremental_vacuum(1024)")
     if 0 < db.execute("PRAGMA freelist_count").fetchone()[0] < free:
         return True
-    db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # Deleted text lingers in the WAL until now.
+    _empty_the_wal(db)  # Deleted text lingers there until now.
     return False
+
+
+def _empty_the_wal(db: sqlite3.Connection) -> None:
+    """It keeps writers out while it waits for readers, and a backup reads for long. So it barely waits."""
+    with _pragma(db, "busy_timeout", 20):
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()

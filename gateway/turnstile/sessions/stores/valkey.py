@@ -1,26 +1,42 @@
-"""The shared store: Valkey or Redis. A folder is a hash, and a write is one script."""
+"""A shared store in memory: Valkey or Redis. A folder is a hash, and a write is one script."""
 
-import asyncio
 import math
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import cast
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal, TypeVar, cast
 from urllib.parse import urlsplit
 
-from redis import RedisError
+from redis import AuthenticationError, InvalidResponse, ReadOnlyError, RedisError, ResponseError
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import OutOfMemoryError
 
 from turnstile.errors import StartError, Unavailable
-from turnstile.sessions.stores.base import FORMAT, SLACK, TIMEOUT, Change, Health, Place, check_format
+from turnstile.sessions.stores.base import (
+    FORMAT,
+    PAGE,
+    SLACK,
+    TIMEOUT,
+    Change,
+    Place,
+    Usage,
+    cannot_work,
+    check_format,
+    needs_room,
+)
+from turnstile.sessions.stores.guard import SPARE_CONNECTIONS, Call, Fault, Guard
+
+T = TypeVar("T")
 
 _PREFIX = "turnstile:"
+_FORMAT_KEY = f"{_PREFIX}format"
+_CONNECTIONS = 32
 
 # KEYS: the folder of each expectation, then of each change. ARGV: as `write` lays it out.
-# The shebang makes a server that is out of memory refuse the whole script, and not stop halfway.
-_WRITE = """#!lua
+_WRITE = """
 local at = 0
 local function take() at = at + 1; return ARGV[at] end
 local expectations = tonumber(take())
@@ -37,67 +53,102 @@ for key = expectations + 1, #KEYS do
 end
 return 1
 """
+# With a shebang, a server that is out of memory refuses or runs the whole script, and never stops halfway.
+_IF_THERE_IS_ROOM, _EVEN_IF_FULL = "#!lua", "#!lua flags=allow-oom"
+
+# This fails on whatever could not run `_WRITE`: a cluster, a Sentinel, an old Redis, a user without scripts.
+_READ_FORMAT = "#!lua flags=no-writes,no-cluster\nreturn redis.call('GET', KEYS[1])"
+
+_PASSING = re.compile("BUSY|MASTERDOWN|link with master is down|max number of clients", re.IGNORECASE)
+"""The errors of a server that will work again."""
 
 
 class ValkeyStore:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float = TIMEOUT) -> None:
+        self._url = re.sub("^valkey", "redis", url)
         try:
             parts = urlsplit(url)
-            pool = BlockingConnectionPool.from_url(
-                re.sub("^valkey", "redis", url),
-                max_connections=32,
-                retry=Retry(NoBackoff(), 0),  # A write that may have happened must not be sent again.
-            )
-        except ValueError:
+            self._client = self._new_client()
+            self._client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+        except (ValueError, TypeError):
             raise StartError(
                 "The setting store is wrong: its host, port or options cannot be read."
             ) from None
         self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self._client = Redis.from_pool(pool)
-        self._write = self._client.register_script(_WRITE)
-        self._health = Health(self.location)
-        self._format_checked = False
+        self._guard = Guard(self.location, _CONNECTIONS, timeout, _fault_of)
+        self._role: bytes | None = None
+        """What the server was when this client first met it."""
+
+    def _new_client(self) -> Redis:
+        pool = BlockingConnectionPool.from_url(
+            self._url,
+            max_connections=_CONNECTIONS + SPARE_CONNECTIONS,
+            retry=Retry(NoBackoff(), 0),  # A write that may have happened must not be sent again unasked.
+            # The guard keeps the time. These would count the event loop's lag.
+            timeout=None,
+            socket_timeout=None,
+            socket_connect_timeout=None,
+        )
+        return Redis.from_pool(pool)
 
     async def open(self) -> None:
-        with suppress(Unavailable):
-            async with self._patience():
-                await self._check_format()
-
-    async def _check_format(self) -> None:
-        found = await self._client.set(f"{_PREFIX}format", FORMAT, nx=True, get=True)
-        check_format(int(found or FORMAT), self.location)
-        self._format_checked = True
-
-    @asynccontextmanager
-    async def _patience(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(TIMEOUT):
-                yield
-        except (RedisError, OSError) as error:
-            self._format_checked = False  # What comes back may be another server.
-            raise self._health.failed(error) from error
-        self._health.worked()
+            await self.read([])
+        except Unavailable as unavailable:
+            error = unavailable.__cause__
+            if isinstance(error, StartError):
+                raise error from None
+            if isinstance(error, Exception) and _is_lasting(error):
+                raise cannot_work(self.location, error) from None
 
-    @asynccontextmanager
-    async def _call(self) -> AsyncIterator[None]:
-        async with self._patience():
-            if not self._format_checked:
-                try:
-                    await self._check_format()
-                except StartError as error:
-                    raise self._health.failed(error) from None
-            yield
+    async def _run(
+        self, operation: Literal["read", "write"], work: Callable[[Redis, Call], Awaitable[T]]
+    ) -> T:
+        async def attempt(call: Call) -> T:
+            client = self._client
+            try:
+                if self._role is None:
+                    self._role = await self._meet(client)
+                return await work(client, call)
+            except (RedisError, OSError) as error:
+                # The address may lead to another server by now, and the pooled connections to the old one.
+                if client is self._client and _fault_of(error) in (Fault.STALE, Fault.BROKEN):
+                    self._client, self._role = self._new_client(), None
+                raise
+            finally:
+                if client is not self._client:
+                    await client.connection_pool.disconnect(inuse_connections=False)
+
+        return await self._guard.run(operation, attempt)
+
+    async def _meet(self, client: Redis) -> bytes:
+        """Check the server and its format, and return its role."""
+        if found := await client.eval(_READ_FORMAT, 1, _FORMAT_KEY):
+            check_format(int(found), self.location)
+        else:
+            with suppress(ResponseError):  # A replica, or a full server, can still be read.
+                await client.set(_FORMAT_KEY, FORMAT, nx=True)
+        return _role_in(await client.execute_command("HELLO"))  # type: ignore[no-untyped-call]
+
+    async def _read(self, commands: Sequence[Sequence[str]]) -> list[Any]:
+        async def read_all(client: Redis, call: Call) -> list[Any]:
+            async with client.pipeline() as pipeline:
+                for command in (["HELLO"], *commands):
+                    pipeline.execute_command(*command)
+                hello, *values = await pipeline.execute()
+            # A former primary goes on answering reads, with what it had or has since been sent.
+            if _role_in(hello) != b"master" == self._role:
+                raise ReadOnlyError("The server has become a replica.")
+            return values
+
+        return await self._run("read", read_all)
 
     async def read(self, places: Sequence[Place]) -> list[bytes | None]:
-        async with self._call(), self._client.pipeline() as pipeline:
-            for folder, name in places:
-                pipeline.hget(_PREFIX + folder, name)
-            return list(await pipeline.execute())
+        return await self._read([("HGET", _PREFIX + folder, name) for folder, name in places])
 
     async def read_folder(self, folder: str) -> dict[str, bytes]:
-        async with self._call():
-            found = await self._client.hgetall(_PREFIX + folder)
-        return {name.decode(): value for name, value in cast(dict[bytes, bytes], found).items()}
+        (found,) = await self._read([("HGETALL", _PREFIX + folder)])
+        return {name.decode(): value for name, value in found.items()}
 
     async def write(
         self, changes: Sequence[Change], expect: Mapping[Place, bytes | None] | None = None
@@ -112,8 +163,64 @@ class ValkeyStore:
             for entry in change.put.items():
                 arguments += entry
             arguments += [math.ceil(change.ttl * 1000), math.ceil(change.ttl * SLACK * 1000)]
-        async with self._call():
-            return bool(await self._write([_PREFIX + folder for folder in folders], arguments))
+        script = (_IF_THERE_IS_ROOM if needs_room(changes) else _EVEN_IF_FULL) + _WRITE
+
+        async def send(client: Redis, call: Call) -> bool:
+            # Connect first, so that a server which cannot be reached leaves no doubt about the write.
+            pool = client.connection_pool
+            await pool.release(await pool.get_connection())  # type: ignore[no-untyped-call]
+            call.sent = True
+            return bool(await client.register_script(script)([_PREFIX + name for name in folders], arguments))
+
+        return await self._run("write", send)
+
+    async def scan(self, prefix: str = "") -> AsyncIterator[dict[str, float]]:
+        pattern, cursor = _PREFIX + re.sub(r"[][*?\\]", r"\\\g<0>", prefix) + "*", 0
+        while True:
+            ((cursor, keys),) = await self._read(
+                [("SCAN", str(cursor), "MATCH", pattern, "TYPE", "hash", "COUNT", str(PAGE))]
+            )
+            lives = await self._read([("PTTL", key) for key in keys])
+            yield {
+                key.decode().removeprefix(_PREFIX): life / 1000
+                for key, life in zip(keys, lives, strict=True)
+                if life > 0
+            }
+            if not cursor:
+                return
+
+    async def usage(self) -> Usage:
+        (memory,) = await self._read([("INFO", "memory")])
+        return Usage(memory["used_memory"], memory.get("maxmemory") or None)
 
     async def close(self) -> None:
         await self._client.aclose()
+
+
+def _role_in(hello: list[Any] | dict[bytes, Any]) -> bytes:
+    """Unlike `ROLE` and `INFO`, `HELLO` is open to every user. Its shape depends on the protocol."""
+    fields = hello if isinstance(hello, dict) else dict(zip(hello[::2], hello[1::2], strict=True))
+    return cast(bytes, fields[b"role"])
+
+
+def _fault_of(error: Exception) -> Fault | None:
+    match error:
+        case OutOfMemoryError():
+            return Fault.FULL
+        case ReadOnlyError():
+            return Fault.STALE
+        case ResponseError() if "MISCONF" in str(error):  # It cannot write to its disk.
+            return Fault.FULL
+        case ResponseError() | AuthenticationError() | StartError():
+            return Fault.REFUSED
+        case RedisError() | OSError():
+            return Fault.BROKEN
+    return None
+
+
+def _is_lasting(error: Exception) -> bool:
+    """Whether the server is there, and will never serve us."""
+    if isinstance(error.__context__, ssl.SSLCertVerificationError):
+        return True
+    refused = isinstance(error, ResponseError | AuthenticationError | InvalidResponse)
+    return refused and not _PASSING.search(str(error))
