@@ -45,7 +45,14 @@ class StoreFull(Unavailable):
 
 
 class Unsettled(Unavailable):
-    """A write got no answer, so it may have been made. Sending the request again could store it twice."""
+    """A write got no answer, so it may have been made."""
+
+    def __init__(self, message: str = "The conversation store is unavailable; try again shortly.") -> None:
+        super().__init__(message)
+
+
+class OutcomeUnknown(Unsettled):
+    """That write held what the request was to store. Sending the request again could store it twice."""
 
     def __init__(self) -> None:
         super().__init__(

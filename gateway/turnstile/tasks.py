@@ -39,5 +39,7 @@ async def keep_running(loop: Callable[[], Awaitable[None]]) -> NoReturn:
         try:
             await loop()
         except Exception:
-            logger.exception("The task %s failed, and will be restarted.", loop.__qualname__)
+            logger.exception(
+                "The task %s failed, and will be restarted.", getattr(loop, "func", loop).__qualname__
+            )
         await asyncio.sleep(_RESTART_SECONDS)

@@ -2,6 +2,7 @@
 
 import logging
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
 from starlette.datastructures import State
@@ -17,7 +18,9 @@ from turnstile.gateway import Gateway
 from turnstile.history.profile import Profile
 from turnstile.model import Model
 from turnstile.sessions.stores import Store, open_store
+from turnstile.sessions.stores.usage import report_usage
 from turnstile.settings import Settings
+from turnstile.tasks import keep_running
 from turnstile.templates import NO_TEMPLATE
 from turnstile.vocabulary import Vocabulary
 from turnstile_vllm import checkpoint, hooks
@@ -60,6 +63,8 @@ async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gatew
         keep_alive, args.sse_keep_alive_interval = args.sse_keep_alive_interval, 0
         store = await _open_store(settings)
         gateway = Gateway(settings, model, store, keyed=keyed, engine=engine, keep_alive=keep_alive)
+        if store:
+            gateway.spawn(keep_running(partial(report_usage, store)))
         await _hook_turns(llm, state, gateway, engine, templates)
     else:
         gateway = Gateway(settings, no_model, None, keyed=keyed, engine=engine)

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -18,6 +19,8 @@ from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Turn
 from turnstile.sessions.items import from_messages, to_messages
+from turnstile.sessions.repeats import Result
+from turnstile_vllm.assembled import Assembled
 from turnstile_vllm.calls import Calls, is_json
 from turnstile_vllm.messages import readable
 
@@ -79,7 +82,9 @@ class Chats:
                 if turn.api.row.parses_arguments:
                     self._drop_cut_call(turn, request, choice)
                 if _reads_replies(turn, request):
-                    await self._finish(turn, request, choice, choice.message.model_dump())
+                    await self._finish(
+                        turn, request, choice, choice.message.model_dump(), partial(_whole, response)
+                    )
         return response
 
     def _drop_cut_call(self, turn: Turn, request: ChatCompletionRequest, told: Any) -> None:
@@ -102,7 +107,7 @@ class Chats:
         return chunks
 
     async def _committing(self, turn: Turn, request: ChatCompletionRequest, chunks: Chunks) -> Chunks:
-        replies: dict[int, _Assembled] = {}
+        replies: dict[int, Assembled] = {}
         async with aclosing(chunks):
             async for chunk in chunks:
                 if isinstance(chunk, ErrorResponse):
@@ -112,26 +117,34 @@ class Chats:
                 if not replies:
                     _report_truncation(turn, chunk)
                 for choice in chunk.choices:
-                    reply = replies.setdefault(choice.index, _Assembled())
-                    reply.add(choice.delta)
+                    reply = replies.setdefault(choice.index, Assembled())
+                    reply.add(chunk, choice)
                     try:
                         if choice.finish_reason and _reads_replies(turn, request):
-                            await self._finish(turn, request, choice, reply.message())
+                            result = partial(reply.as_result, request, turn.choices[choice.index])
+                            await self._finish(turn, request, choice, reply.message(), result)
                     except Refusal as refusal:
                         yield ErrorResponse.model_validate(openai_error(refusal))
                         return
                 yield chunk
 
     async def _finish(
-        self, turn: Turn, request: ChatCompletionRequest, told: Any, message: dict[str, Any]
+        self,
+        turn: Turn,
+        request: ChatCompletionRequest,
+        told: Any,
+        message: dict[str, Any],
+        result: Callable[[], Result],
     ) -> None:
-        """Commit the `message` of a choice, as the client is `told` it."""
+        """Commit the `message` of a choice, as the client is `told` it. `result` is for a repeat."""
         calls = [call["function"]["arguments"] for call in message.get("tool_calls") or ()]
         items = None
         if calls and self._tell_if_cut(turn, request, told, calls):
             items = from_messages([message])
             items[-1]["status"] = "incomplete"
-        await turn.commit(turn.choices[told.index], [message], items)
+        await turn.commit(
+            turn.choices[told.index], [message], items, result=result() if turn.is_keyed else None
+        )
 
     def _tell_if_cut(self, turn: Turn, request: ChatCompletionRequest, told: Any, calls: list[str]) -> bool:
         """Whether the last of `calls` was cut. If so, the client is not told to run them."""
@@ -153,31 +166,8 @@ def _reads_replies(turn: Turn, request: ChatCompletionRequest) -> bool:
     return turn.cancellable and bool(turn.session or turn.memory or (request.tools and turn.options.stops))
 
 
-class _Assembled:
-    """A streamed reply, put together as a client would."""
-
-    def __init__(self) -> None:
-        self._content: list[str] = []
-        self._reasoning: list[str] = []
-        self._calls: dict[int, dict[str, Any]] = {}
-
-    def add(self, delta: Any) -> None:
-        self._content.append(delta.content or "")
-        self._reasoning.append(delta.reasoning or "")
-        for part in delta.tool_calls:
-            call = self._calls.setdefault(part.index, {"id": None, "function": {"name": "", "arguments": ""}})
-            call["id"] = call["id"] or part.id
-            if part.function:
-                call["function"]["name"] = call["function"]["name"] or part.function.name or ""
-                call["function"]["arguments"] += part.function.arguments or ""
-
-    def message(self) -> dict[str, Any]:
-        return {
-            "role": "assistant",
-            "content": "".join(self._content),
-            "reasoning": "".join(self._reasoning),
-            "tool_calls": list(self._calls.values()),
-        }
+def _whole(response: ChatCompletionResponse) -> Result:
+    return {"body": response.model_dump(mode="json")}
 
 
 def _report_truncation(turn: Turn, response: Any) -> None:

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from starlette.responses import Response
 
 from turnstile.apis import error_shape
-from turnstile.errors import Refusal
+from turnstile.errors import OutcomeUnknown, Refusal
 
 _ANTHROPIC_TYPES = {
     HTTPStatus.NOT_FOUND: "not_found_error",
@@ -29,6 +29,8 @@ def error_response(refusal: Refusal, path: str, *, close: bool = False) -> Respo
         kind = _ANTHROPIC_TYPES.get(refusal.status, "invalid_request_error")
         body = {"type": "error", "error": {"type": kind, "message": str(refusal)}}
     headers = {"Connection": "close"} if close else {}
-    if refusal.status is HTTPStatus.SERVICE_UNAVAILABLE:
+    if isinstance(refusal, OutcomeUnknown):
+        headers["x-should-retry"] = "false"  # Which OpenAI's and Anthropic's SDKs obey.
+    elif refusal.status is HTTPStatus.SERVICE_UNAVAILABLE:
         headers["Retry-After"] = "1"
     return Response(json.dumps(body), refusal.status, headers, "application/json")

@@ -6,12 +6,14 @@ from pydantic_core import PydanticSerializationError, to_json
 from starlette._utils import get_route_path  # What vLLM's own check of API keys goes by.
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from turnstile.api.body import parse_json, read_body
 from turnstile.api.connection import Connection
 from turnstile.api.counts import check_fields, check_messages
 from turnstile.api.errors import error_response
+from turnstile.api.idempotency import Keyed, adds_items
 from turnstile.api.options import take_options
 from turnstile.api.owners import owner_of
 from turnstile.apis import APIS, Api
@@ -19,6 +21,7 @@ from turnstile.errors import Refusal, Unavailable
 from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Turn, current_turn
 from turnstile.pacing import let_others_run
+from turnstile.sessions.repeats import CLAIM, HEADER
 from turnstile.settings import Settings
 
 _LARGE = 2**20
@@ -67,25 +70,41 @@ class Intake:
         receive: Receive,
         send: Send,
     ) -> None:
-        if body is None:
-            return await self._app(scope, _replaying(raw, receive), send)
-        check_fields(body)
-        api = _api_of(path, body) if gateway.model.generates else None
-        if api is None:
-            check_messages(body, "items" if "/conversations" in path else "messages", gateway.settings)
-            return await self._app(scope, _replaying(raw, receive), send)
-
         headers, guarded = MutableHeaders(scope=scope), path.startswith("/v1/")
-        _drop_nulls(body)
-        options = take_options(body, api, gateway, guarded=guarded)
-        rewritten = await _serialised(body, large=len(raw) > _LARGE)
-        headers["content-length"] = str(len(rewritten))
-        owner = owner_of(headers, gateway) if guarded else None
-        turn = Turn(api, owner, options, headers.get("x-request-id"), scope.setdefault("state", {}))
+        api = turn = keyed = None
+        if body is not None:
+            check_fields(body)
+            api = _api_of(path, body) if gateway.model.generates else None
+            if api is None:
+                check_messages(body, "items" if "/conversations" in path else "messages", gateway.settings)
+        if headers.get(HEADER) and (api or adds_items(path)):
+            keyed = Keyed(headers, path, body)
+        if api and body is not None:
+            _drop_nulls(body)
+            options = take_options(body, api, gateway, guarded=guarded)
+            raw = await _serialised(body, large=len(raw) > _LARGE)
+            headers["content-length"] = str(len(raw))
+            owner = owner_of(headers, gateway) if guarded else None
+            turn = Turn(api, owner, options, headers.get("x-request-id"), scope.setdefault("state", {}))
+
+        if not (keyed and gateway.sessions and (turn is None or turn.options.storage.writes)):
+            return await self._pass_on(gateway, turn, raw, scope, receive, send)
+        async with keyed.claimed(gateway.sessions, owner_of(headers, gateway), receive) as outcome:
+            if isinstance(outcome, Response):
+                return await outcome(scope, receive, send)
+            if gateway.inflight.draining:  # It has begun while this waited.
+                raise Unavailable("This server is shutting down.")
+            scope.setdefault("state", {})[CLAIM] = outcome
+            return await self._pass_on(gateway, turn, raw, scope, receive, send)
+
+    async def _pass_on(
+        self, gateway: Gateway, turn: Turn | None, raw: bytes, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if turn is None:
+            return await self._app(scope, _replaying(raw, receive), send)
         connection = Connection(gateway, turn, scope, receive, send)
         async with gateway.serving(turn), connection.watched():
-            await self._app(scope, _replaying(rewritten, connection.receive), connection.send)
-        return None
+            return await self._app(scope, _replaying(raw, connection.receive), connection.send)
 
 
 async def _parsed(raw: bytes, headers: Headers, limits: Settings) -> dict[str, Any] | None:

@@ -137,7 +137,9 @@ def _storage(fields: Fields, theirs: VllmFields, api: Api, gateway: Gateway, gua
         if not theirs.is_prefill:  # The decode leg has the same body, and is the one that stores the turn.
             store = gateway.sessions is not None if theirs.store is None else theirs.store
             background = bool(theirs.background)
-    storage = Storage(fields.conversation, previous, store, background, read_only=theirs.is_prefill)
+    storage = Storage(
+        fields.conversation, previous, store, background, theirs.is_prefill, private=theirs.store is False
+    )
     if gateway.sessions is None:
         for name in ("conversation", "previous_response_id", "background", "store"):
             if getattr(storage, name):

@@ -20,6 +20,7 @@ from turnstile.inflight.registry import Inflight
 from turnstile.inflight.turn import Turn
 from turnstile.sessions.codec import decode, encode, folder_of, new_id
 from turnstile.sessions.stores import Change, Store
+from turnstile.sessions.stores.guard import ahead_of_the_queue
 from turnstile.stops.endings import Cause
 from turnstile.tasks import Tasks
 
@@ -54,7 +55,7 @@ class Cancels:
         if self._store is None:
             raise NotFound("live request")
         post = new_id(_QUESTION)
-        await self._store.write([Change(_BOARD, put={post: content}, ttl=_STALE)])
+        await self._store.write([Change(_BOARD, put={post: content}, ttl=_STALE, essential=True)])
         try:
             if await _wait_for(self._store, post, "taken", _ANSWER_TIME) is None:
                 raise NotFound("live request")
@@ -75,7 +76,8 @@ class Cancels:
             if not self._inflight:
                 continue
             try:
-                posts = await self._store.read_folder(_BOARD)
+                with ahead_of_the_queue():
+                    posts = await self._store.read_folder(_BOARD)
             except Unavailable:
                 await asyncio.sleep(1)
                 continue
@@ -111,7 +113,7 @@ async def _last_state(turns: list[Turn]) -> Response | None:
 async def _give_notice(store: Store, content: bytes) -> None:
     post = new_id(_NOTICE)
     with suppress(Unavailable):
-        await store.write([Change(_BOARD, put={post: content}, ttl=_STALE)])
+        await store.write([Change(_BOARD, put={post: content}, ttl=_STALE, essential=True)])
         await asyncio.sleep(_NOTICE_TIME)
         await store.write([Change(_BOARD, remove=[post])])
 
@@ -125,9 +127,9 @@ async def _carry_out(store: Store, post: str, content: bytes, live: Mapping[str,
         return
     _abort(live[target])
     with suppress(Unavailable):
-        await store.write([Change(post, put={"taken": b"1"}, ttl=_STALE)])
+        await store.write([Change(post, put={"taken": b"1"}, ttl=_STALE, essential=True)])
         response = await _last_state(live[target])
-        await store.write([Change(post, put={"response": encode(response)}, ttl=_STALE)])
+        await store.write([Change(post, put={"response": encode(response)}, ttl=_STALE, essential=True)])
 
 
 async def _wait_for(store: Store, folder: str, name: str, seconds: float) -> bytes | None:

@@ -15,7 +15,8 @@ A turn has one choice for each reply that the engine generates. The rules:
    lose, once it has been announced.
 
 5. A stored turn is committed in one write, before its last chunk is sent. Once that write has begun, only
-   its failure can change the outcome. A client is never told that a turn was stored unless it was.
+   its failure can change the outcome, and it is retried for `commit_time`. A client is never told that a turn
+   was stored unless it was, nor to retry one that may have been.
 
 6. `close` always comes, and leaves nothing running.
 
@@ -51,6 +52,7 @@ from turnstile.pacing import wait_in_line
 from turnstile.sessions.codec import folder_of
 from turnstile.sessions.continuation import Continuation, as_message, without_empty_replies
 from turnstile.sessions.items import Item, from_messages
+from turnstile.sessions.repeats import CLAIM, Result
 from turnstile.sessions.responses import failed
 from turnstile.sessions.session import Session, Sessions
 from turnstile.stops.endings import ABORTS, Cause, Ending
@@ -141,6 +143,17 @@ class Turn:
     def continuation(self) -> Continuation | None:
         return self.session.continuation if self.session else None
 
+    @property
+    def is_keyed(self) -> bool:
+        """Whether it came with an `Idempotency-Key`, and stores something."""
+        return bool(self.session and self.session.claim)
+
+    @property
+    def is_committing(self) -> bool:
+        """Whether its reply has ended, and is on its way to the store with no client to hold it up."""
+        unread = self.worker is not None and self._state is _State.CUT
+        return unread or self._state is _State.COMMITTING
+
     def _move(self, event: _Event) -> bool:
         """False if the event has come too late."""
         if state := _TRANSITIONS[self._state].get(event):
@@ -159,7 +172,7 @@ class Turn:
         if self.options.storage:
             assert sessions is not None
             assert self.owner is not None
-            self.session = Session(sessions, self.owner, self.options.storage)
+            self.session = Session(sessions, self.owner, self.options.storage, self.state.get(CLAIM))
             await self.session.open()
 
     # Build the prompt
@@ -192,8 +205,11 @@ class Turn:
         self.transcript, repaired = repair(messages, profile)
         if policy.needs_notes:
             assert sessions is not None
-            notebook = self.session.notebook if self.session else sessions.notebook()
-            scope = folder_of("scope", self.owner or "", self.options.model)
+            owner, private = self.owner or "", self.options.storage.private
+            notebook = (
+                self.session.notebook if self.session else sessions.notebook(owner=owner, private=private)
+            )
+            scope = folder_of("scope", owner, self.options.model)
             self.memory = Memory(notebook, scope, template.fingerprint)
 
         async def under_policy(messages: Sequence[Message], template: Template) -> Prompt:
@@ -347,12 +363,16 @@ class Turn:
         reply: Sequence[Message],
         items: Sequence[Item] | None = None,
         response: Mapping[str, Any] | None = None,
+        result: Result | None = None,
     ) -> None:
-        """Keep a finished `reply` as the client saw it. If this raises, the client must get the error."""
+        """Keep a finished `reply` as the client saw it. If this raises, the client must get the error.
+
+        `result` is what a repeat of a chat that `is_keyed` is answered with.
+        """
         if self.client_gone:
             return
         try:
-            await self._store(choice, reply, items, response)
+            await self._store(choice, reply, items, response, result)
         except Refusal as refusal:
             await self.fail(refusal)
             raise
@@ -366,6 +386,7 @@ class Turn:
         reply: Sequence[Message],
         items: Sequence[Item] | None,
         response: Mapping[str, Any] | None,
+        result: Result | None,
     ) -> None:
         if choice.ending is None:
             logger.error("Request %.200r came to its commit with no ending.", self.id)
@@ -386,7 +407,7 @@ class Turn:
             if is_cut:
                 outputs[-1] = {**outputs[-1], "status": "incomplete"}
             cut = written if is_cut and self.profile and len(self.choices) == 1 else None
-            await self.session.commit(outputs, self._note(choice, reply), response, cut)
+            await self.session.commit(outputs, self._note(choice, reply), response, cut, result)
             self._move("stored")
         elif self.memory and (noted := self._note(choice, reply)):
             with suppress(Unavailable):  # The reply is sound; the next turn will fall back, and be counted.

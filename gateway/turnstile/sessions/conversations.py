@@ -1,38 +1,46 @@
 """Conversations. Each is one folder:
 
-    head       the API object, how many entries there are, their size, and an edition
-    turn:N     the items that one turn or one call added, and the response that holds a copy of them;
-               for a reply that was cut or continued, what `Entry` needs to go on with it
-    note:N     with `ids:N`, that turn's note
+    head         the API object, how many entries there are, all the bytes that they stored, and an edition
+    turn:N       the items that one turn or one call added, and where copies of them are;
+                 for a reply that was cut or continued, what `Entry` needs to go on with it
+    note:N       with `ids:N`, that turn's note
+    background   the folders of its background responses that are running or have failed
 
-Entries are only appended, unless an item is deleted, which starts a new edition. So a process that
-has read a conversation before reads only what is new.
+Entries are only appended, unless an item is deleted, which starts a new edition. So a process that has read
+a conversation before reads only what is new, and the last entry that it has: a failover may have lost that.
 """
 
 import asyncio
-import time
+import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import asdict, dataclass, field, replace
 from http import HTTPStatus
 from typing import Any
 
-from cachetools import LRUCache
-
-from turnstile.errors import NotFound, Refusal, Unavailable
-from turnstile.sessions.codec import decode, encode, folder_of, new_id
+from turnstile.errors import NotFound, Refusal
+from turnstile.sessions.cache import Cache
+from turnstile.sessions.codec import decode, encode
 from turnstile.sessions.entries import CACHE_SIZE, Entry, check_size
+from turnstile.sessions.families import Link, family_of
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
+from turnstile.sessions.listing import Listing, Position, conversation_folder, new_position, position_in
+from turnstile.sessions.repeats import Claim, Result, without_result
 from turnstile.sessions.stores import Change, Store
+from turnstile.sessions.writes import Overtaken, Write, settle
 from turnstile.settings import Settings
 
 # A client that hangs up and retries at once must not meet its own lock.
 _LOCK_TRIES, _LOCK_PAUSE = 5, 0.03
+_BATCH = 64
+"""How many entries to read at once, so that other requests run in between."""
 
 
 @dataclass(frozen=True, slots=True)
 class Head:
+    """The first release cannot read one with any other field."""
+
     id: str
     created_at: int
     metadata: Mapping[str, str]
@@ -49,80 +57,193 @@ class Head:
             "metadata": self.metadata,
         }
 
+    @property
+    def position(self) -> Position:
+        return Position(self.created_at, self.id)
+
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     folder: str
     head: Head
     entries: Sequence[Entry]
+    owner: str = ""
+    stored: bytes | None = None
+    """The head, for a write to expect."""
+    last: int = 0
+    """A hash of the last entry. Items have random ids, so it stands for all the entries."""
+    reading: object = field(default_factory=object)
+    """Stays the same for as long as this process has seen the entries only grow."""
+
+    @property
+    def footprint(self) -> int:
+        return 1024 + 8 * len(self.stored or b"") + sum(8 + entry.footprint for entry in self.entries)
+
+    def has_the_entries_of(self, other: "Conversation") -> bool:
+        ours, theirs = ((one.head.edition, one.head.entries, one.last) for one in (self, other))
+        return ours == theirs
+
+    @property
+    def family(self) -> str:
+        """That of its responses, and of the chains that leave it."""
+        return family_of(self.owner, Link(conversation=(self.head.id, 0)))
 
 
 class Conversations:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Settings, cache: Cache | None = None) -> None:
         self._store = store
         self._settings = settings
         self._ttl = settings.store_ttl
-        self._cache: LRUCache[str, Conversation] = LRUCache(CACHE_SIZE, lambda found: found.head.size + 1000)
+        self._cache = Cache(CACHE_SIZE) if cache is None else cache
+        self._listing = Listing(store, self._ttl)
 
-    async def create(self, owner: str, metadata: Mapping[str, str], items: Sequence[Item]) -> Head:
-        entry = Entry.encode(items)
-        check_size(len(entry), self._settings, "items")
-        head = Head(new_id("conv"), int(time.time()), metadata, entries=1, size=len(entry))
-        put = {"head": encode(asdict(head)), "turn:0": entry}
-        await self._store.write([Change(_folder(owner, head.id), put=put, ttl=self._ttl)])
-        return head
+    # Reading
 
     async def head(self, owner: str, conversation_id: str) -> Head:
-        return (await self._read_head(_folder(owner, conversation_id)))[0]
+        return (await self._read_head(conversation_folder(owner, conversation_id)))[0]
 
     async def load(self, owner: str, conversation_id: str) -> Conversation:
-        folder = _folder(owner, conversation_id)
-        head, _ = await self._read_head(folder)
-        cached = self._cache.get(folder)
-        entries = (
-            list(cached.entries[: head.entries]) if cached and cached.head.edition == head.edition else []
-        )
-        for start in range(len(entries), head.entries, 64):  # In batches, to let other requests run.
-            numbers = range(start, min(start + 64, head.entries))
-            stored = await self._store.read(
+        folder = conversation_folder(owner, conversation_id)
+        cached: Conversation | None = self._cache.get(folder)
+        places = [(folder, "head"), *([(folder, f"turn:{len(cached.entries) - 1}")] if cached else ())]
+        stored, *last = await self._store.read(places)
+        head = self._parsed_head(folder, stored)
+        if not (cached and cached.head.edition == head.edition and cached.last == hash(*last)):
+            cached = Conversation(folder, head, (), owner)
+        entries, last_hash = list(cached.entries), cached.last
+        for start in range(len(entries), head.entries, _BATCH):
+            numbers = range(start, min(start + _BATCH, head.entries))
+            values = await self._store.read(
                 [(folder, f"{kind}:{n}") for n in numbers for kind in ("turn", "note")]
             )
-            for turn, note in zip(stored[::2], stored[1::2], strict=True):
-                if turn is None:
-                    raise NotFound("conversation", "conversation")
-                entries.append(Entry.decode(turn, note))
-        conversation = Conversation(folder, head, entries)
-        if head.size < CACHE_SIZE // 2:
-            self._cache[folder] = conversation
-        return conversation
+            if None in values[::2]:
+                await self._read_head(folder)  # Either it has just been deleted, or a failover left a hole.
+            turns = [turn or Entry.encode([]) for turn in values[::2]]
+            entries += map(Entry.decode, turns, values[1::2])
+            last_hash = hash(values[-2])
+        self._cache[folder] = found = replace(
+            cached, head=head, entries=entries, stored=stored, last=last_hash
+        )
+        return found
+
+    async def page(self, owner: str, after: str | None, count: int, *, newest_first: bool) -> list[Head]:
+        """Up to `count` of the owner's conversations, from the one that follows `after`."""
+        try:
+            start = (
+                None
+                if after is None
+                else position_in(owner, after) or (await self.head(owner, after)).position
+            )
+        except NotFound:
+            raise NotFound("conversation", "after") from None
+        heads: list[Head] = []
+        async with aclosing(self._listing.walk(owner, start, newest_first=newest_first)) as hours:
+            async for positions in hours:
+                for first in range(0, len(positions), 2 * _BATCH):
+                    folders = [
+                        conversation_folder(owner, at.id) for at in positions[first : first + 2 * _BATCH]
+                    ]
+                    values = await self._store.read([(folder, "head") for folder in folders])
+                    heads += [Head(**decode(value)) for value in values if value]
+                    if len(heads) >= count:
+                        return heads[:count]
+        return heads
+
+    async def _read_head(self, folder: str) -> tuple[Head, bytes | None]:
+        (stored,) = await self._store.read([(folder, "head")])
+        return self._parsed_head(folder, stored), stored
+
+    def _parsed_head(self, folder: str, stored: bytes | None) -> Head:
+        if stored is None:
+            self._cache.pop(folder, None)
+            raise NotFound("conversation", "conversation")
+        return Head(**decode(stored))
+
+    # The conversation as a whole
+
+    async def create(
+        self, owner: str, metadata: Mapping[str, str], items: Sequence[Item], claim: Claim | None = None
+    ) -> Head:
+        entry = Entry.encode(items, repeat=claim.folder if claim else None)
+        check_size(len(entry), self._settings, "items")
+        position = new_position(owner)
+        head = Head(position.id, position.created_at, metadata, entries=1, size=len(entry))
+        folder = conversation_folder(owner, head.id)
+        change = Change(folder, put={"head": encode(asdict(head)), "turn:0": entry}, ttl=self._ttl)
+        write = Write(
+            [change, *self._listing.adding(owner, position)],
+            {(folder, "head"): None},
+            {(folder, "turn:0"): entry},
+        )
+
+        async def plan(outdated: bool) -> Write:
+            return write + await claim.recording({"body": head.public}, outdated) if claim else write
+
+        await settle(self._store, plan)
+        return head
 
     async def update(self, owner: str, conversation_id: str, metadata: Mapping[str, str]) -> Head:
-        folder = _folder(owner, conversation_id)
-        while True:
+        folder = conversation_folder(owner, conversation_id)
+        heads: list[Head] = []
+
+        async def plan(outdated: bool) -> Write:
             head, stored = await self._read_head(folder)
-            head = replace(head, metadata=metadata)
-            change = Change(folder, put={"head": encode(asdict(head))}, ttl=self._ttl)
-            if await self._store.write([change], {(folder, "head"): stored}):
-                return head
+            heads.append(replace(head, metadata=metadata))
+            return self._changing(owner, Change(folder), heads[-1], stored)
+
+        await settle(self._store, plan)
+        return heads[-1]
 
     async def delete(self, owner: str, conversation_id: str) -> None:
         """Also deletes its responses. A turn that is running finishes, but is not kept."""
-        while True:
-            conversation = await self.load(owner, conversation_id)
-            folder = conversation.folder
-            changes = [Change(folder, clear=True), *_without_responses(conversation.entries)]
-            if await self._store.write(changes, {(folder, "head"): encode(asdict(conversation.head))}):
-                self._cache.pop(folder, None)
-                return
+        folder = conversation_folder(owner, conversation_id)
 
-    async def lock(self, owner: str, conversation_id: str) -> Lease:
+        async def plan(outdated: bool) -> Write:
+            conversation = await self.load(owner, conversation_id)
+            (background,) = await self._store.read([(folder, "background")])
+            folders = [folder, conversation.family, *decode(background or b"[]")]
+            changes = [
+                *(Change(gone, clear=True) for gone in folders),
+                *_without_copies(conversation.entries),
+                self._listing.removing(owner, conversation.head.position),
+            ]
+            expect = {(folder, "head"): conversation.stored, (folder, "background"): background}
+            return Write(changes, expect, {(folder, "head"): None})
+
+        await settle(self._store, plan)
+        self._cache.pop(folder, None)
+
+    def renewing(self, conversation: Conversation) -> list[Change]:
+        listed = self._listing.renewing(conversation.owner, conversation.head.position)
+        return [Change(conversation.folder, ttl=self._ttl), *listed]
+
+    # Its entries
+
+    async def lock(self, owner: str, conversation_id: str, *, to_delete: bool = False) -> Lease:
         """The right to change the items. The caller gives it up, unless a write that took it has."""
-        lease = Lease(self._store, _folder(owner, conversation_id), self._settings.lock_time)
+        folder = conversation_folder(owner, conversation_id)
+        lease = Lease(self._store, folder, self._settings.lock_time, essential=to_delete)
         for _ in range(_LOCK_TRIES):
             if await lease.take():
                 return lease
             await asyncio.sleep(_LOCK_PAUSE)
         raise Refusal("Another turn is running on this conversation.", "conversation", HTTPStatus.CONFLICT)
+
+    async def appending(
+        self,
+        conversation: Conversation,
+        lease: Lease,
+        entry: bytes,
+        notes: Mapping[str, bytes],
+        outdated: bool,
+        copies: int = 0,
+    ) -> Write:
+        """The write that adds an entry and gives up the lease. `copies` is what the entry says it is."""
+        head, name = conversation.head, f"turn:{conversation.head.entries}"
+        size = head.size + len(entry) + copies + sum(map(len, notes.values()))
+        change = Change(conversation.folder, put={name: entry, **notes})
+        write = await self._locked(conversation, lease, change, outdated, entries=head.entries + 1, size=size)
+        return replace(write, witness={(conversation.folder, name): entry})
 
     async def append(
         self,
@@ -133,69 +254,134 @@ class Conversations:
         *also: Change,
     ) -> None:
         """Add an entry, make the other changes and give up the lease, in one write."""
-        head = conversation.head
-        change = Change(conversation.folder, put={f"turn:{head.entries}": entry, **notes})
-        await self._commit(lease, change, also, entries=head.entries + 1, size=head.size + len(entry))
 
-    async def add_items(self, owner: str, conversation_id: str, items: Sequence[Item]) -> None:
+        async def plan(outdated: bool) -> Write:
+            return await self.appending(conversation, lease, entry, notes, outdated) + Write(also)
+
+        await settle(self._store, plan)
+        lease.forget()
+
+    async def add_items(
+        self,
+        owner: str,
+        conversation_id: str,
+        items: Sequence[Item],
+        recorded: tuple[Claim, Result] | None = None,
+    ) -> None:
         async with self._editing(owner, conversation_id) as (conversation, lease):
-            entry = Entry.encode(items)
+            copies = len(encode(recorded[1])) if recorded else 0
+            entry = Entry.encode(items, repeat=recorded[0].folder if recorded else None, copies=copies)
             check_size(conversation.head.size + len(entry), self._settings, "items")
-            await self.append(conversation, lease, entry, {})
+
+            async def plan(outdated: bool) -> Write:
+                write = await self.appending(conversation, lease, entry, {}, outdated, copies)
+                return write + await recorded[0].recording(recorded[1], outdated) if recorded else write
+
+            await settle(self._store, plan)
+            lease.forget()
 
     async def delete_item(self, owner: str, conversation_id: str, item_id: str) -> Head:
-        """Also deletes the response that holds the item, and the notes from there on, which spell it out."""
-        async with self._editing(owner, conversation_id) as (conversation, lease):
-            head, entries = conversation.head, conversation.entries
-            put, gone = {}, {item_id}
-            holders: list[int] = []
-            for n, entry in reversed(list(enumerate(entries))):
-                if len(kept := [item for item in entry.items if item["id"] not in gone]) < len(entry.items):
-                    put[f"turn:{n}"] = Entry.encode(kept)
-                    holders.insert(0, n)
-                    gone.update(entry.replaces)  # A cut reply that this one replaced spells the item out too.
-            if not holders:
-                raise NotFound("item")
-            notes = [f"{kind}:{n}" for n in range(holders[0], head.entries) for kind in ("note", "ids")]
-            size = head.size - sum(entries[n].size for n in holders) + sum(map(len, put.values()))
-            change = Change(conversation.folder, remove=notes, put=put)
-            responses = _without_responses([entries[n] for n in holders])
-            await self._commit(lease, change, responses, size=size, edition=head.edition + 1)
-            self._cache.pop(conversation.folder, None)
-            return head
+        """Also deletes the copies of the item, and the notes from there on, whose ids spell it out."""
+        async with self._editing(owner, conversation_id, to_delete=True) as (conversation, lease):
+            folder, entries = conversation.folder, conversation.entries
+            rewritten = _without_item(entries, item_id)
+            first = min(rewritten)
+            change = Change(
+                folder,
+                remove=[f"{kind}:{n}" for n in range(first, len(entries)) for kind in ("note", "ids")],
+                put={f"turn:{n}": entry for n, entry in rewritten.items()},
+                essential=True,
+            )
+            later = [entry for n, entry in enumerate(entries) if n > first and n not in rewritten]
+            size = sum(entry.total for entry in entries[:first]) + sum(map(len, rewritten.values()))
+            size += sum(entry.total - entry.noted for entry in later)
+            derived = [
+                Change(conversation.family, clear=True),
+                *_without_copies([entries[n] for n in rewritten]),
+                *await self._without_notes(
+                    [entry.response for entry in later if entry.response and entry.note]
+                ),
+            ]
+            # Not the next number, which a write that a failover has lost may have used.
+            edition = secrets.randbits(48)
+
+            async def plan(outdated: bool) -> Write:
+                write = await self._locked(conversation, lease, change, outdated, size=size, edition=edition)
+                return Write(derived, witness={(folder, f"turn:{first}"): rewritten[first]}) + write
+
+            await settle(self._store, plan)
+            lease.forget()
+            self._cache.pop(folder, None)
+            return conversation.head
+
+    async def _without_notes(self, responses: Sequence[str]) -> list[Change]:
+        links = await self._store.read([(folder, "link") for folder in responses]) if responses else []
+        return [
+            Change(folder, remove=[f"{kind}:{decode(link)['version']}" for kind in ("note", "ids")])
+            for folder, link in zip(responses, links, strict=True)
+            if link
+        ]
+
+    async def tracking(self, conversation: Conversation, response: str, *, running: bool) -> Write:
+        """Until a background response is an entry, this is how it is deleted with the conversation."""
+        folder = conversation.folder
+        head, stored = await self._store.read([(folder, "head"), (folder, "background")])
+        self._parsed_head(folder, head)
+        folders = sorted({*decode(stored or b"[]")} - {response} | ({response} if running else set()))
+        put = {"background": encode(folders)} if folders else {}
+        change = Change(folder, remove=["background"], put=put, ttl=self._ttl)
+        return Write(
+            [change], {(folder, "background"): stored} | ({(folder, "head"): head} if running else {})
+        )
 
     @asynccontextmanager
-    async def _editing(self, owner: str, conversation_id: str) -> AsyncIterator[tuple[Conversation, Lease]]:
-        lease = await self.lock(owner, conversation_id)
+    async def _editing(
+        self, owner: str, conversation_id: str, *, to_delete: bool = False
+    ) -> AsyncIterator[tuple[Conversation, Lease]]:
+        lease = await self.lock(owner, conversation_id, to_delete=to_delete)
         try:
             yield await self.load(owner, conversation_id), lease
         finally:
             await lease.give_up()
 
-    async def _commit(self, lease: Lease, change: Change, also: Sequence[Change], **counts: Any) -> None:
-        # The lease guards the entries, but not the metadata beside their count, nor against a delete.
-        folder = change.folder
-        while True:
-            head, stored = await self._read_head(folder)
-            put = {**change.put, "head": encode(asdict(replace(head, **counts)))}
-            changes = [replace(change, put=put, ttl=self._ttl), *also, lease.release]
-            if await self._store.write(changes, {(folder, "head"): stored, **lease.proof}):
-                lease.forget()
-                return
-            if await self._store.read([lease.place]) != list(lease.proof.values()):
-                raise Unavailable("The lock on this conversation expired, so the turn was not stored.")
+    async def _locked(
+        self, loaded: Conversation, lease: Lease, change: Change, outdated: bool, **counts: Any
+    ) -> Write:
+        """A change to the entries, which is sound as long as they are those that were `loaded`.
 
-    async def _read_head(self, folder: str) -> tuple[Head, bytes]:
-        (stored,) = await self._store.read([(folder, "head")])
-        if stored is None:
-            self._cache.pop(folder, None)
-            raise NotFound("conversation", "conversation")
-        return Head(**decode(stored)), stored
+        So it does not matter if the lease has lapsed, unless someone else has it or has used it.
+        """
+        now, proof = loaded, lease.proof
+        if outdated:
+            now, standing = await self.load(loaded.owner, loaded.head.id), await lease.standing()
+            if standing is None or not now.has_the_entries_of(loaded):
+                raise Overtaken("The lock on this conversation expired, so the turn was not stored.")
+            proof = standing
+        write = self._changing(loaded.owner, change, replace(now.head, **counts), now.stored)
+        return write + Write([lease.release], proof)
+
+    def _changing(self, owner: str, change: Change, head: Head, before: bytes | None) -> Write:
+        place, stored = (change.folder, "head"), encode(asdict(head))
+        change = replace(change, put={**change.put, "head": stored}, ttl=self._ttl)
+        return Write(
+            [change, *self._listing.renewing(owner, head.position)], {place: before}, {place: stored}
+        )
 
 
-def _folder(owner: str, conversation_id: str) -> str:
-    return folder_of("conversation", owner, conversation_id)
+def _without_item(entries: Sequence[Entry], item_id: str) -> dict[int, bytes]:
+    """The entries that hold the item, by their numbers, as they are without it."""
+    rewritten, gone = {}, {item_id}
+    for n, entry in reversed(list(enumerate(entries))):
+        if len(kept := [item for item in entry.items if item["id"] not in gone]) < len(entry.items):
+            rewritten[n] = Entry.encode(kept)
+            gone.update(entry.replaces)  # A cut reply that this one replaced spells the item out too.
+    if not rewritten:
+        raise NotFound("item")
+    return rewritten
 
 
-def _without_responses(entries: Sequence[Entry]) -> list[Change]:
-    return [Change(entry.response, clear=True) for entry in entries if entry.response]
+def _without_copies(entries: Sequence[Entry]) -> list[Change]:
+    return [
+        *(Change(entry.response, clear=True) for entry in entries if entry.response),
+        *(without_result(entry.repeat) for entry in entries if entry.repeat),
+    ]

@@ -1,24 +1,36 @@
-"""A claim that ends with the process that holds it."""
+"""A claim that ends with the process that holds it.
+
+One task keeps all of a process's leases on a store, with calls that do not queue behind its requests. It
+renews those that are held, takes back any that lapsed and that nobody else has taken, and clears those
+that the store may hold though their holder has gone.
+"""
 
 import asyncio
-from contextlib import suppress
+from contextvars import Context
+from itertools import islice
+from typing import ClassVar, NoReturn
 from uuid import uuid4
 
-from turnstile.errors import Unavailable
+from turnstile.errors import Unavailable, Unsettled
 from turnstile.sessions.stores import Change, Place, Store
+from turnstile.sessions.stores.guard import ahead_of_the_queue
 from turnstile.tasks import keep_running
+
+_TICK = 0.25
+_CHECKED_A_TICK = 64
+_LONGEST_WATCH = 60.0
 
 
 class Lease:
-    """Lasts `ttl` seconds, and is renewed for as long as it is held."""
+    """Lasts `ttl` seconds, and is renewed while it is held. An `essential` one can be had on a full store."""
 
-    def __init__(self, store: Store, subject: str, ttl: float) -> None:
+    def __init__(self, store: Store, subject: str, ttl: float, *, essential: bool = False) -> None:
         self.place: Place = (f"lease:{subject}", "holder")
         self._store = store
         self._ttl = ttl
+        self._essential = essential
         self._token = uuid4().bytes
-        self._claimed = False
-        self._renewer: asyncio.Task[None] | None = None
+        self._held = self._taken_back = False
 
     @property
     def proof(self) -> dict[Place, bytes | None]:
@@ -30,27 +42,119 @@ class Lease:
         """Gives the lease up as part of a write, after which the holder calls `forget`."""
         return Change(self.place[0], clear=True)
 
+    @property
+    def is_held_here(self) -> bool:
+        """Whether anyone in this process has a lease on the subject, whatever the store says."""
+        keeper = _Keeper.all.get(self._store)
+        return keeper is not None and any(lease.place == self.place for lease in keeper.held)
+
+    async def standing(self) -> dict[Place, bytes | None] | None:
+        """A `proof` that also serves if the lease has lapsed. None if someone else has it."""
+        (holder,) = await self._store.read([self.place])
+        return {self.place: holder} if holder in (None, self._token) else None
+
     async def take(self) -> bool:
-        claim = Change(self.place[0], put={self.place[1]: self._token}, ttl=self._ttl)
-        self._claimed = True  # Already, because the write may land even if this is cancelled.
-        self._claimed = await self._store.write([claim], {self.place: None})
-        if self._claimed:
-            self._renewer = asyncio.create_task(keep_running(self._renew))
-        return self._claimed
+        try:
+            self._held = await self._claim(self._essential)
+        except (Unsettled, asyncio.CancelledError):
+            _Keeper.of(self._store).abandon(self)  # The write may land even so.
+            raise
+        if self._held:
+            _Keeper.of(self._store).hold(self)
+        return self._held
 
     async def give_up(self) -> None:
-        if self._claimed:
+        if self._held:
             self.forget()
-            with suppress(Unavailable):  # Then it expires.
+            try:
                 await self._store.write([self.release], self.proof)
+            except Unavailable:
+                _Keeper.of(self._store).abandon(self)
 
     def forget(self) -> None:
-        if self._renewer:
-            self._renewer.cancel()
-        self._claimed, self._renewer = False, None
+        if self._held:
+            keeper = _Keeper.of(self._store)
+            if self._taken_back:  # Perhaps just after the write that gave it up.
+                keeper.abandon(self)
+            keeper.drop(self)
+        self._held = False
+
+    async def _claim(self, essential: bool) -> bool:
+        claim = Change(self.place[0], put={self.place[1]: self._token}, ttl=self._ttl, essential=essential)
+        return await self._store.write([claim], {self.place: None})
+
+
+class _Keeper:
+    """Exists while it has a lease to look after."""
+
+    all: ClassVar[dict[Store, "_Keeper"]] = {}
+
+    @classmethod
+    def of(cls, store: Store) -> "_Keeper":
+        if store not in cls.all:
+            cls.all[store] = cls(store)
+        return cls.all[store]
+
+    def __init__(self, store: Store) -> None:
+        self.held: dict[Lease, float] = {}
+        """When each is due for renewal. The one that was checked longest ago comes first."""
+        self._abandoned: dict[Lease, float] = {}
+        """Until when to watch for each."""
+        self._store = store
+        self._now = asyncio.get_running_loop().time
+        self._task = asyncio.create_task(keep_running(self._keep), context=Context())
+
+    def hold(self, lease: Lease) -> None:
+        self.held[lease] = self._now() + lease._ttl / 3
+
+    def abandon(self, lease: Lease) -> None:
+        self._abandoned[lease] = self._now() + min(lease._ttl, _LONGEST_WATCH)
+
+    def drop(self, lease: Lease) -> None:
+        self.held.pop(lease, None)
+        self._end_if_idle()
+
+    def _end_if_idle(self) -> None:
+        if not (self.held or self._abandoned) and self.all.get(self._store) is self:
+            del self.all[self._store]
+            self._task.cancel()
+
+    async def _keep(self) -> NoReturn:
+        after_a_failure = False
+        while True:
+            await asyncio.sleep(min([_TICK, *(lease._ttl / 3 for lease in self.held)]))
+            try:
+                with ahead_of_the_queue():
+                    await self._renew()
+                    await self._check(len(self.held) if after_a_failure else _CHECKED_A_TICK)
+                after_a_failure = False
+            except Unavailable:
+                after_a_failure = True
+            self._abandoned = {lease: end for lease, end in self._abandoned.items() if end > self._now()}
+            self._end_if_idle()
 
     async def _renew(self) -> None:
-        while True:
-            await asyncio.sleep(self._ttl / 3)
-            with suppress(Unavailable):
-                await self._store.write([Change(self.place[0], ttl=self._ttl)], self.proof)
+        """With no proof, so that one write serves all. It may prolong another's until `_check` sees that."""
+        now = self._now()
+        if due := [lease for lease, time in self.held.items() if time <= now]:
+            await self._store.write([Change(lease.place[0], ttl=lease._ttl) for lease in due])
+            self.held.update({lease: now + lease._ttl / 3 for lease in due if lease in self.held})
+
+    async def _check(self, count: int) -> None:
+        leases = [*islice(self.held, count), *self._abandoned]
+        holders = await self._store.read([lease.place for lease in leases])
+        for outcome in await asyncio.gather(*map(self._tend, leases, holders), return_exceptions=True):
+            if outcome:
+                raise outcome
+
+    async def _tend(self, lease: Lease, holder: bytes | None) -> None:
+        if lease in self.held:
+            due = self.held.pop(lease)
+            if holder in (None, lease._token):
+                self.held[lease] = due
+            if holder is None:
+                lease._taken_back = True
+                await lease._claim(essential=True)
+        elif lease in self._abandoned and holder == lease._token:
+            await self._store.write([lease.release], lease.proof)
+            del self._abandoned[lease]

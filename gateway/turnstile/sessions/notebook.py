@@ -1,22 +1,37 @@
-"""Notes in the store.
+"""Finding and keeping notes.
 
-A turn's ids are kept as a *segment*: a link to the segment that its prompt began with, how many of
-those ids it used, and the ids that are new. So each turn writes only itself.
+A stored turn's note lies with that turn. The note of any other turn has a folder of its own:
+
+    note:turn_X    note, ids, owner
+
+and a folder named by each reply's key points a resent transcript at that reply's newest note:
+
+    reply:KEY      newest
+
+If the request said `store: false`, its note is kept in this process's memory instead.
 """
 
-import struct
+import time
 from array import array
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from typing import Any
 
-from cachetools import LRUCache
-
+from turnstile.errors import Unavailable
 from turnstile.history.notes import Note, Sample
+from turnstile.sessions.cache import Cache
 from turnstile.sessions.codec import decode, encode, new_id
+from turnstile.sessions.renewal import is_fresh, renew, with_margin
+from turnstile.sessions.segments import Segment, as_place
 from turnstile.sessions.stores import Change, Place, Store
 from turnstile.stops.reply import Prefix
 
-_CACHED_IDS = 16_000_000
+_UNSTORED = "unstored"
+"""The folder in the place of a segment that is only in memory."""
+_RECENT = 32
+"""The notes of so many of a transcript's last replies are read every time, as they may have changed."""
+_LARGEST_BATCH = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +39,8 @@ class StoredNote:
     key: str
     note: Note
     segment: Place | None = None
+    size: int = 0
+    """Of the segment, in bytes."""
 
     def encode(self) -> bytes:
         return encode(asdict(self))
@@ -34,105 +51,187 @@ class StoredNote:
         if sample := value["note"]["sample"]:
             sample = Sample(**sample | {cut: Prefix(**sample[cut]) for cut in ("shown", "kept")})
         note = Note(value["note"]["stop_word"], sample, value["note"].get("spelled", False))
-        return cls(value["key"], note, _place(value["segment"]))
+        return cls(value["key"], note, as_place(value["segment"]), value.get("size", 0))
 
 
-@dataclass(frozen=True, slots=True)
-class Segment:
-    parent: Place | None
-    inherited: int
-    ids: Sequence[int]
-
-    def encode(self) -> bytes:
-        return encode([self.parent, self.inherited]) + b"\n" + struct.pack(f"<{len(self.ids)}I", *self.ids)
-
-    @classmethod
-    def decode(cls, stored: bytes) -> "Segment":
-        header, _, ids = stored.partition(b"\n")
-        parent, inherited = decode(header)
-        return cls(_place(parent), inherited, array("I", struct.unpack(f"<{len(ids) // 4}I", ids)))
-
-
-def segment_cache() -> MutableMapping[Place, Segment]:
-    """A segment never changes, so a process has to follow each link through the store only once."""
-    return LRUCache(_CACHED_IDS, getsizeof=lambda segment: len(segment.ids) + 100)
+def segment_cache() -> MutableMapping[Any, Any]:
+    return Cache(64 * 2**20)
 
 
 class Notebook:
-    """The notes of one request's conversation.
-
-    A stored conversation brings its notes along as `known`. For a resent transcript, a folder named
-    by each reply's key points at its newest note, which is thus deleted with the response it is in.
-    """
+    """The notes of one request's conversation. A stored conversation brings them along as `known`."""
 
     def __init__(
         self,
         store: Store,
-        segments: MutableMapping[Place, Segment],
+        segments: MutableMapping[Any, Any],
         ttl: float,
         known: Mapping[str, StoredNote] | None = None,
+        *,
+        reading: Hashable = None,
+        owner: str = "",
+        unstored: Cache | None = None,
+        private: bool = False,
     ) -> None:
+        """`segments` caches what is read, and `unstored` holds the notes of `private` requests.
+
+        A cached segment serves only the same `reading`, which changes when a history loses a turn.
+        """
         self._store = store
-        self._segments = segments
+        self._cache = segments
         self._ttl = ttl
         self._resent = known is None
         self._found = dict(known or {})
-        self._base: tuple[StoredNote, list[int]] | None = None
-        self._in_use: set[str] = set()
+        self._reading = reading
+        self._owner = owner
+        self._unstored = Cache(0) if unstored is None else unstored
+        self._private = private
+        self._base: tuple[StoredNote, array[int]] | None = None
+        """The note whose ids the next segment may build on."""
+
+    # Finding
 
     async def find(self, keys: Sequence[str]) -> dict[str, Note]:
         if self._resent:
-            pointers = await self._store.read([(f"reply:{key}", "newest") for key in keys])
-            places = [(folder, name) for folder, name in map(decode, filter(None, pointers))]
-            stored = await self._store.read(places) if places else []
-            self._found = {note.key: note for note in map(StoredNote.decode, filter(None, stored))}
-            self._in_use.update([f"reply:{key}" for key in self._found], [folder for folder, _ in places])
+            found = {key: self._unstored[key] for key in keys if key in self._unstored}
+            found |= await self._look_up([key for key in keys if key not in found])
+            self._found = {key: found[key] for key in keys if key in found}
         return {key: self._found[key].note for key in keys if key in self._found}
 
+    async def _look_up(self, keys: Sequence[str]) -> dict[str, StoredNote]:
+        cached: dict[str, StoredNote] = {key: note for key in keys if (note := self._cached(key))}
+        wanted = [key for key in keys[:-_RECENT] if key not in cached] + list(keys[-_RECENT:])
+        if not wanted:
+            return cached
+        pointers = await self._store.read([(f"reply:{key}", "newest") for key in wanted])
+        places = [(folder, name) for folder, name in map(decode, filter(None, pointers))]
+        values = await self._store.read(places) if places else []
+        found = {
+            StoredNote.decode(value): place for place, value in zip(places, values, strict=True) if value
+        }
+        for key in cached.keys() & set(wanted) - {note.key for note in found}:  # Deleted since.
+            self._cache.pop((self._reading, key), None)
+            self._cache.pop((self._reading, cached.pop(key).segment), None)
+        new = {note: place for note, place in found.items() if note != cached.get(note.key)}
+        folders = [folder for note, place in new.items() for folder in (f"reply:{note.key}", place[0])]
+        await self._keep({note.key: note for note in new}, folders)
+        return cached | {note.key: note for note in found}
+
     async def ids(self, key: str) -> list[int] | None:
-        chain, place = [], self._found[key].segment
-        while place:
-            if place not in self._segments:
-                (stored,) = await self._store.read([place])
-                if stored is None:
-                    return None
-                self._segments[place] = Segment.decode(stored)
-            chain.append(self._segments[place])
-            self._in_use.add(place[0])
-            place = chain[-1].parent
-        ids: list[int] = []
-        for segment in reversed(chain):
-            ids[segment.inherited :] = segment.ids
-        self._base = self._found[key], ids
+        ids = await self._build_on(self._found[key])
+        return None if ids is None else ids.tolist()
+
+    async def _build_on(self, note: StoredNote) -> "array[int] | None":
+        chain = await self._segments(note.segment)
+        if chain is None:
+            return None
+        ids = array("I")
+        for segment in reversed(chain.values()):
+            ids = segment.after(ids)
+        if not self._is_unstored(note) and any(segment.runs for segment in chain.values()):
+            # Each patch copies all the ids, so what they come to takes their place in the cache.
+            copies = [self._cache.pop((self._reading, place), (0, 0)) for place in chain]
+            self._cache[self._reading, note.segment] = Segment(None, 0, ids), min(at for _, at in copies)
+        self._base = note, ids
         return ids
+
+    async def _segments(self, place: Place | None) -> dict[Place, Segment] | None:
+        """The segment at this place, and those that it builds on. None if any of them is gone."""
+        chain: dict[Place, Segment] = {}
+        read: dict[Place, Segment] = {}
+        while place:
+            if place[0] == _UNSTORED:
+                segment = self._unstored.get(place)
+            elif not (segment := read.get(place) or self._cached(place)):
+                read |= await self._read_back_from(place, min(len(read) + 1, _LARGEST_BATCH))
+                segment = read.get(place)
+            if segment is None:
+                return None
+            chain[place], place = segment, segment.parent
+        used = {place: segment for place, segment in read.items() if place in chain}
+        await self._keep(used, [folder for folder, _ in used] if self._resent else ())
+        return chain
+
+    async def _read_back_from(self, place: Place, count: int) -> dict[Place, Segment]:
+        """A segment's parent is most often that of the note before, so those are read with it."""
+        known = [
+            note.segment for note in self._found.values() if note.segment and not self._is_unstored(note)
+        ]
+        places = known[: known.index(place) + 1][-count:] if count > 1 and place in known else [place]
+        values = await self._store.read(places)
+        return {at: Segment.decode(value) for at, value in zip(places, values, strict=True) if value}
+
+    def _cached(self, name: str | Place) -> Any:
+        value, read_at = self._cache.get((self._reading, name), (None, 0))
+        return value if is_fresh(read_at, self._ttl) else None
+
+    async def _keep(self, read: Mapping[Any, object], folders: Sequence[str]) -> None:
+        """Cache what has been read, once the `folders` that hold it have been renewed."""
+        with suppress(Unavailable):
+            await renew(self._store, folders, self._ttl)
+            self._cache.update(
+                {(self._reading, name): (value, time.monotonic()) for name, value in read.items()}
+            )
+
+    @staticmethod
+    def _is_unstored(note: StoredNote) -> bool:
+        return note.segment is not None and note.segment[0] == _UNSTORED
+
+    # Keeping
+
+    async def prepare(self, note: Note) -> None:
+        """Before `entries`: if the prompt was built afresh, fetch the last ids to write a patch against."""
+        earlier = [found for found in self._found.values() if found.segment]
+        if note.sample and earlier and not self._base:
+            with suppress(Unavailable):
+                await self._build_on(earlier[-1])
+
+    def extends(self, note: StoredNote | None, ids: list[int]) -> bool:
+        """Whether `ids` go on from that note's. If so, their segment spells out no earlier turn."""
+        return self._base is not None and self._base[0] is note and self._inherited(array("I", ids)) > 0
 
     def entries(self, key: str, note: Note, ids: list[int], folder: str, suffix: str) -> dict[str, bytes]:
         """What to put in `folder` to keep a note. The `suffix` of the names is never used there again."""
         if note.sample is None:
             return {f"note{suffix}": StoredNote(key, note).encode()}
-        return {
-            f"note{suffix}": StoredNote(key, note, (folder, f"ids{suffix}")).encode(),
-            f"ids{suffix}": self._segment(ids).encode(),
-        }
+        segment = self._segment(ids).encode()
+        stored = StoredNote(key, note, (folder, f"ids{suffix}"), len(segment))
+        return {f"note{suffix}": stored.encode(), f"ids{suffix}": segment}
 
     def pointing(self, key: str, note: Place) -> list[Change]:
-        """The changes that let a resent transcript find this note, and renew those that it builds on."""
-        pointer = Change(f"reply:{key}", put={"newest": encode(note)}, ttl=self._ttl)
-        return [pointer, *(Change(folder, ttl=self._ttl) for folder in self._in_use)]
+        """The changes that let a resent transcript find this note."""
+        self._unstored.pop(key, None)
+        return [Change(f"reply:{key}", put={"newest": encode(note)}, ttl=with_margin(self._ttl))]
 
     async def write(self, key: str, note: Note, ids: list[int]) -> None:
         """Keep the note of a turn that is not stored itself."""
+        if self._private:
+            place = (_UNSTORED, new_id("ids")) if note.sample else None
+            if place:
+                self._unstored[place] = self._segment(ids)
+            self._unstored[key] = StoredNote(key, note, place)
+            return
         folder = new_id("note:turn")
-        change = Change(folder, put=self.entries(key, note, ids, folder, ""), ttl=self._ttl)
-        await self._store.write([change, *self.pointing(key, (folder, "note"))])
+        put = {**self.entries(key, note, ids, folder, ""), "owner": self._owner.encode()}
+        await self._store.write(
+            [Change(folder, put=put, ttl=self._ttl), *self.pointing(key, (folder, "note"))]
+        )
 
     def _segment(self, ids: list[int]) -> Segment:
+        new = array("I", ids)
+        if self._base is None:
+            return Segment(None, 0, new)
+        base, old = self._base
+        if base.segment is None or (self._is_unstored(base) and not self._private):
+            return Segment(None, 0, new)
+        if count := self._inherited(new):
+            return Segment(base.segment, count, new[count:])
+        return Segment.patch(base.segment, old, new)
+
+    def _inherited(self, new: "array[int]") -> int:
+        """How many ids `new` begins with, if it goes on from the end of the base's reply."""
         if self._base and (sample := self._base[0].note.sample):
             for count in (sample.kept.tokens, sample.shown.tokens):
-                if ids[:count] == self._base[1][:count]:
-                    return Segment(self._base[0].segment, count, ids[count:])
-        return Segment(None, 0, ids)
-
-
-def _place(value: list[str] | None) -> Place | None:
-    return (value[0], value[1]) if value else None
+                if new[:count] == self._base[1][:count]:
+                    return count
+        return 0

@@ -4,26 +4,37 @@
     link       which turns came before it
     turn       its input and output items
     note:V     with `ids:V`, its note
+    family     the folder of its family
+    owner
 
-A caller may choose a response's id and use it twice, so links also name a version, V. A link holds
-the nearest ancestors, not only the parent: a long chain takes few reads, and survives a deletion.
+A caller may choose a response's id and use it twice, so links also name a version, V. A link holds the
+nearest ancestors, not only the parent, so that a long chain takes few reads. A deleted response leaves its
+link behind, as `gap`, so that its chain holds together however many are deleted.
 """
 
+import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from cachetools import LRUCache
-
-from turnstile.errors import Failure, NotFound, Refusal
-from turnstile.sessions.codec import decode, encode, folder_of, new_id
+from turnstile.errors import Failure, NotFound, Refusal, Unavailable
+from turnstile.sessions.cache import Cache
+from turnstile.sessions.codec import decode, encode, folder_of
 from turnstile.sessions.entries import CACHE_SIZE, Entry
+from turnstile.sessions.families import Families, Link
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
+from turnstile.sessions.renewal import with_margin
 from turnstile.sessions.stores import Change, Store
+from turnstile.sessions.writes import Write, settle
 from turnstile.settings import Settings
 
 _ANCESTORS = 32
+_BATCH = 64
+"""How many entries to read at once, so that other requests run in between."""
+_GRACE_TRIES, _GRACE_PAUSE = 8, 0.25
+"""After an outage, a running response's process needs a moment to take its lease back."""
 
 RUNNING = ("queued", "in_progress")
 
@@ -35,29 +46,21 @@ def failed(response: Mapping[str, Any], refusal: Refusal) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
-    ancestors: Sequence[Sequence[str]] = ()
-    """The folder and version of each, nearest first."""
-    conversation: tuple[str, int] | None = None
-    """The conversation that the chain began in, and how many of its entries came first."""
-    inputs: int = 0
-    """How many of the turn's items were its input."""
-    version: str = field(default_factory=lambda: new_id("v"))
-
-
-@dataclass(frozen=True, slots=True)
 class Chain:
     entries: Sequence[Entry]
     folders: Sequence[str]
     next: Link
     """The link for a response that follows this chain."""
+    family: str = ""
+    edition: bytes | None = None
 
 
 class Responses:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Settings, cache: Cache | None = None) -> None:
         self._store = store
         self._settings = settings
-        self._cache: LRUCache[str, Entry] = LRUCache(CACHE_SIZE, lambda entry: entry.size + 1000)
+        self._cache = Cache(CACHE_SIZE) if cache is None else cache
+        self._families = Families(store, self._cache, settings.store_ttl)
 
     @staticmethod
     def folder(owner: str, response_id: str) -> str:
@@ -73,14 +76,30 @@ class Responses:
         put = {"response": encode(response), "link": encode(asdict(link)), **turn}
         return Change(folder, clear=True, put=put, ttl=self._settings.store_ttl)
 
+    async def replacing(self, folder: str, outdated: bool) -> Write:
+        """What a new response needs besides its `change`: it deletes any earlier one with its id."""
+        link, family = (
+            await self._store.read([(folder, "link"), (folder, "family")]) if outdated else (None, None)
+        )
+        return Write([Change(family.decode(), clear=True)] if family else [], {(folder, "link"): link})
+
     async def get(self, owner: str, response_id: str) -> dict[str, Any]:
+        """One whose process has died is stored as failed here, so that it cannot turn out otherwise later."""
         folder = self.folder(owner, response_id)
-        stored, holder = await self._store.read([(folder, "response"), self.lease(folder).place])
-        if stored is None:
-            raise NotFound("response")
-        response: dict[str, Any] = decode(stored)
-        if response["status"] in RUNNING and holder is None:
-            return failed(response, Failure())
+        lease = self.lease(folder)
+        for tries_left in reversed(range(_GRACE_TRIES)):
+            stored, holder = await self._store.read([(folder, "response"), lease.place])
+            if stored is None:
+                raise NotFound("response")
+            response: dict[str, Any] = decode(stored)
+            if response["status"] not in RUNNING or holder or lease.is_held_here:
+                return response
+            await asyncio.sleep(_GRACE_PAUSE if tries_left else 0)
+        response = failed(response, Failure())
+        change = Change(folder, put={"response": encode(response)}, essential=True)
+        with suppress(Unavailable):
+            if not await self._store.write([change], {(folder, "response"): stored, lease.place: None}):
+                return await self.get(owner, response_id)
         return response
 
     async def inputs(self, owner: str, response_id: str) -> Sequence[Item]:
@@ -93,46 +112,57 @@ class Responses:
     async def delete(self, owner: str, response_id: str) -> None:
         """Later responses of its chain go on without it."""
         folder = self.folder(owner, response_id)
-        (link,) = await self._store.read([(folder, "link")])
-        if link is None:
-            raise NotFound("response")
-        await self._store.write([Change(folder, clear=True), self.lease(folder).release])
-        self._cache.pop(Link(**decode(link)).version, None)
+
+        async def plan(outdated: bool) -> Write:
+            stored, family = await self._store.read([(folder, "link"), (folder, "family")])
+            if stored is None:
+                raise NotFound("response")
+            link = Link(**decode(stored))
+            self._cache.pop(link.version, None)
+            gap = {"gap": stored, "owner": owner.encode()} | ({"family": family} if family else {})
+            ttl = with_margin(self._settings.store_ttl)
+            changes = [
+                Change(folder, clear=True, put=gap if link.ancestors else {}, ttl=ttl, essential=True),
+                self.lease(folder).release,
+                *([Change(family.decode(), clear=True)] if family else ()),
+            ]
+            return Write(
+                changes, {(folder, "link"): stored, (folder, "family"): family}, {(folder, "link"): None}
+            )
+
+        await settle(self._store, plan)
 
     async def chain(self, owner: str, response_id: str) -> Chain:
         """The turns up to and including this response, oldest first."""
         field = "previous_response_id"
         folder = self.folder(owner, response_id)
-        stored, response = await self._store.read([(folder, "link"), (folder, "response")])
+        stored, response, family = await self._store.read(
+            [(folder, "link"), (folder, "response"), (folder, "family")]
+        )
         if stored is None or response is None:
             raise NotFound("response", field)
         if decode(response)["status"] in (*RUNNING, "failed"):
             raise Refusal("That response has not finished, so nothing can follow it.", field)
         last = Link(**decode(stored))
-        found, wanted = [(folder, last.version)], last.ancestors
-        while wanted:
-            links = await self._store.read([(ancestor, "link") for ancestor, _ in wanted])
-            alive = [
-                (ancestor, link)
-                for (ancestor, version), value in zip(wanted, links, strict=True)
-                if value and (link := Link(**decode(value))).version == version
-            ]
-            found += [(ancestor, link.version) for ancestor, link in alive]
-            wanted = alive[-1][1].ancestors if alive else ()
-        entries = await self._entries(found[::-1])
-        return Chain(entries, [folder for folder, _ in found], Link(found[:_ANCESTORS], last.conversation))
+        lineage = await self._families.lineage(owner, folder, last, family.decode() if family else None)
+        members = lineage.members
+        return Chain(
+            await self._entries(members[::-1]),
+            [folder for folder, _ in members],
+            Link(members[:_ANCESTORS], last.conversation),
+            lineage.family,
+            lineage.edition,
+        )
 
     async def _entries(self, turns: Sequence[tuple[str, str]]) -> list[Entry]:
-        entries = {version: self._cache.get(version) for _, version in turns}
+        entries: dict[str, Entry | None] = {version: self._cache.get(version) for _, version in turns}
         missing = [(folder, version) for folder, version in turns if entries[version] is None]
-        for start in range(0, len(missing), 64):  # In batches, to let other requests run.
-            batch = missing[start : start + 64]
+        for start in range(0, len(missing), _BATCH):
+            batch = missing[start : start + _BATCH]
             stored = await self._store.read(
                 [(folder, name) for folder, version in batch for name in ("turn", f"note:{version}")]
             )
             for (_, version), turn, note in zip(batch, stored[::2], stored[1::2], strict=True):
                 if turn:
-                    entries[version] = entry = Entry.decode(turn, note)
-                    if entry.size < CACHE_SIZE // 2:
-                        self._cache[version] = entry
+                    entries[version] = self._cache[version] = Entry.decode(turn, note)
         return [entry for entry in entries.values() if entry]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, BeforeValidator, Field
 
-from turnstile.api.routes.dependencies import Owner, TheSessions
+from turnstile.api.routes.dependencies import Owner, TheClaim, TheSessions
 from turnstile.api.routes.pages import Page, index_of, listing
 from turnstile.sessions.entries import items_of
 from turnstile.sessions.items import Item, normalised
@@ -93,10 +93,20 @@ def _stored(items: Iterable[BaseModel]) -> list[Item]:
 
 @router.post("")
 async def create_conversation(
-    sessions: TheSessions, owner: Owner, body: NewConversation | None = None
+    sessions: TheSessions, owner: Owner, body: NewConversation | None = None, claim: TheClaim = None
 ) -> Any:
     body = body or NewConversation()
-    return (await sessions.conversations.create(owner, body.metadata or {}, _stored(body.items or ()))).public
+    items = _stored(body.items or ())
+    return (await sessions.conversations.create(owner, body.metadata or {}, items, claim)).public
+
+
+@router.get("")
+async def list_conversations(page: Page, sessions: TheSessions, owner: Owner) -> Any:
+    """The caller's, by when they were created."""
+    heads = await sessions.conversations.page(
+        owner, page.after, page.limit + 1, newest_first=page.order == "desc"
+    )
+    return listing([head.public for head in heads[: page.limit]], has_more=len(heads) > page.limit)
 
 
 @router.get("/{conversation_id}")
@@ -118,10 +128,14 @@ async def delete_conversation(conversation_id: str, sessions: TheSessions, owner
 
 
 @router.post("/{conversation_id}/items")
-async def create_items(conversation_id: str, body: NewItems, sessions: TheSessions, owner: Owner) -> Any:
+async def create_items(
+    conversation_id: str, body: NewItems, sessions: TheSessions, owner: Owner, claim: TheClaim = None
+) -> Any:
     items = _stored(body.items)
-    await sessions.conversations.add_items(owner, conversation_id, items)
-    return listing(items)
+    added = listing(items)
+    recorded = (claim, {"body": added}) if claim else None
+    await sessions.conversations.add_items(owner, conversation_id, items, recorded)
+    return added
 
 
 @router.get("/{conversation_id}/items")

@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 from turnstile.api.owners import owner_of
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
+from turnstile.sessions.repeats import CLAIM, Claim
 from turnstile.sessions.session import Sessions
 
 
@@ -28,5 +29,11 @@ async def _sessions(gateway: TheGateway) -> Sessions:
     return gateway.sessions
 
 
+async def _claim(request: Request) -> Claim | None:
+    claim: Claim | None = request.scope.get("state", {}).get(CLAIM)
+    return claim
+
+
+TheClaim = Annotated[Claim | None, Depends(_claim)]
 Owner = Annotated[str, Depends(_owner)]
 TheSessions = Annotated[Sessions, Depends(_sessions)]

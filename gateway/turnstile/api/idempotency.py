@@ -1,0 +1,82 @@
+"""The `Idempotency-Key` header: a repeat of a request that stores gets the first one's result."""
+
+import asyncio
+import hashlib
+import json
+import re
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive
+
+from turnstile.api.replay import events_of
+from turnstile.errors import Refusal
+from turnstile.sessions.repeats import HEADER, Claim, Result
+from turnstile.sessions.responses import RUNNING
+from turnstile.sessions.session import Sessions
+
+_LONGEST_KEY = 255
+_POLL = 0.2
+_REPLAYED = {"Idempotent-Replayed": "true"}
+
+adds_items = re.compile("/v1/conversations(/[^/]+/items)?").fullmatch
+"""The routes that store something without taking a turn."""
+
+
+class Keyed:
+    """A request with the header. Made before anything changes its body."""
+
+    def __init__(self, headers: Headers, path: str, body: Mapping[str, Any] | None) -> None:
+        self._key = headers[HEADER]
+        self._request = hashlib.sha256(json.dumps([path, body or {}], sort_keys=True).encode()).digest()
+        self._streamed = bool(body and body.get("stream"))
+
+    @asynccontextmanager
+    async def claimed(
+        self, sessions: Sessions, owner: str, receive: Receive
+    ) -> AsyncIterator[Claim | Response]:
+        """Gives the right to carry out the request or, for a repeat, the answer to send."""
+        if len(self._key) > _LONGEST_KEY:
+            raise Refusal(f"An {HEADER} can have at most {_LONGEST_KEY} characters.")
+        # A repeat waits for the first request, but only for as long as its own client does.
+        waiting, leaving = (
+            asyncio.create_task(self._outcome(sessions, owner)),
+            asyncio.ensure_future(receive()),
+        )
+        try:
+            await asyncio.wait([waiting, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            if waiting.cancel():
+                raise ClientDisconnect
+        outcome = waiting.result()
+        try:
+            yield outcome
+        finally:
+            if isinstance(outcome, Claim):
+                await outcome.lease.give_up()
+
+    async def _outcome(self, sessions: Sessions, owner: str) -> Claim | Response:
+        first = await sessions.repeats.claim(owner, self._key, self._request)
+        return first if isinstance(first, Claim) else await self._replay(first, sessions, owner)
+
+    async def _replay(self, result: Result, sessions: Sessions, owner: str) -> Response:
+        if "chunks" in result:
+            return _stream(f"data: {data}" for data in (*map(json.dumps, result["chunks"]), "[DONE]"))
+        body = result.get("body") or await sessions.responses.get(owner, result["response"])
+        if not self._streamed or body["object"] != "response":
+            return JSONResponse(body, headers=_REPLAYED)
+        while body["status"] in RUNNING:  # A background response's events are not stored.
+            await asyncio.sleep(_POLL)
+            body = await sessions.responses.get(owner, body["id"])
+        return _stream(f"event: {event['type']}\ndata: {json.dumps(event)}" for event in events_of(body))
+
+
+def _stream(events: Iterable[str]) -> Response:
+    return Response(
+        "".join(f"{event}\n\n" for event in events), headers=_REPLAYED, media_type="text/event-stream"
+    )

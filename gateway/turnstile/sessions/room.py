@@ -1,0 +1,33 @@
+"""Asking whether the store takes writes, before a reply is generated that could not be stored."""
+
+import asyncio
+import random
+
+from turnstile.errors import Unavailable
+from turnstile.sessions.stores import Change, Store
+
+_LARGE = 2**18
+
+
+class Room:
+    def __init__(self, store: Store) -> None:
+        self.in_doubt = False
+        """Set when a commit found the store full. A small write may still fit, so the probe is then large."""
+        self._store = store
+        self._probe: asyncio.Task[Unavailable | None] | None = None
+
+    async def check(self) -> None:
+        """Raises `Unavailable`. Requests that arrive together share one probe."""
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._write())
+        if error := await asyncio.shield(self._probe):
+            raise error.with_traceback(None)
+
+    async def _write(self) -> Unavailable | None:
+        value = random.randbytes(_LARGE if self.in_doubt else 0)
+        try:
+            await self._store.write([Change("probe", put={"probe": value}, ttl=1)])
+        except Unavailable as error:
+            return error
+        self.in_doubt = False
+        return None
