@@ -57,7 +57,8 @@ return 1
 _IF_THERE_IS_ROOM, _EVEN_IF_FULL = "#!lua", "#!lua flags=allow-oom"
 
 # This fails on whatever could not run `_WRITE`: a cluster, a Sentinel, an old Redis, a user without scripts.
-_READ_FORMAT = "#!lua flags=no-writes,no-cluster\nreturn redis.call('GET', KEYS[1])"
+# It names no key, or a cluster would speak of hash slots instead.
+_TRIAL = "#!lua flags=no-writes,no-cluster\nreturn 1"
 
 _PASSING = re.compile("BUSY|MASTERDOWN|link with master is down|max number of clients", re.IGNORECASE)
 """The errors of a server that will work again."""
@@ -76,8 +77,9 @@ class ValkeyStore:
             ) from None
         self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._guard = Guard(self.location, _CONNECTIONS, timeout, _fault_of)
-        self._role: bytes | None = None
-        """What the server was when this client first met it."""
+        self._checked = False
+        self._met_primary = False
+        """Until then a replica will do, as for an export. From then on it is a sign of a failover."""
 
     def _new_client(self) -> Redis:
         pool = BlockingConnectionPool.from_url(
@@ -107,13 +109,13 @@ class ValkeyStore:
         async def attempt(call: Call) -> T:
             client = self._client
             try:
-                if self._role is None:
-                    self._role = await self._meet(client)
+                if not self._checked:
+                    await self._check(client)
                 return await work(client, call)
             except (RedisError, OSError) as error:
                 # The address may lead to another server by now, and the pooled connections to the old one.
                 if client is self._client and _fault_of(error) in (Fault.STALE, Fault.BROKEN):
-                    self._client, self._role = self._new_client(), None
+                    self._client, self._checked = self._new_client(), False
                 raise
             finally:
                 if client is not self._client:
@@ -121,14 +123,14 @@ class ValkeyStore:
 
         return await self._guard.run(operation, attempt)
 
-    async def _meet(self, client: Redis) -> bytes:
-        """Check the server and its format, and return its role."""
-        if found := await client.eval(_READ_FORMAT, 1, _FORMAT_KEY):
+    async def _check(self, client: Redis) -> None:
+        await client.eval(_TRIAL, 0)
+        if found := await client.get(_FORMAT_KEY):
             check_format(int(found), self.location)
         else:
             with suppress(ResponseError):  # A replica, or a full server, can still be read.
                 await client.set(_FORMAT_KEY, FORMAT, nx=True)
-        return _role_in(await client.execute_command("HELLO"))  # type: ignore[no-untyped-call]
+        self._checked = True
 
     async def _read(self, commands: Sequence[Sequence[str]]) -> list[Any]:
         async def read_all(client: Redis, call: Call) -> list[Any]:
@@ -137,7 +139,9 @@ class ValkeyStore:
                     pipeline.execute_command(*command)
                 hello, *values = await pipeline.execute()
             # A former primary goes on answering reads, with what it had or has since been sent.
-            if _role_in(hello) != b"master" == self._role:
+            if _role_in(hello) == b"master":
+                self._met_primary = True
+            elif self._met_primary:
                 raise ReadOnlyError("The server has become a replica.")
             return values
 
@@ -170,7 +174,9 @@ class ValkeyStore:
             pool = client.connection_pool
             await pool.release(await pool.get_connection())  # type: ignore[no-untyped-call]
             call.sent = True
-            return bool(await client.register_script(script)([_PREFIX + name for name in folders], arguments))
+            made = await client.register_script(script)([_PREFIX + name for name in folders], arguments)
+            self._met_primary = True
+            return bool(made)
 
         return await self._run("write", send)
 
