@@ -90,7 +90,7 @@ async def test_a_newer_format_is_refused(url, store):
 
 async def test_sqlite_gives_space_back_and_leaves_no_trace(tmp_path):
     def contents():
-        return b"".join(file.read_bytes() for file in tmp_path.iterdir())
+        return b"".join(file.read_bytes() for file in tmp_path.iterdir() if "reserve" not in file.name)
 
     store = await open_store(f"sqlite:///{tmp_path}/store.db")
     await store.write([put(f"f{number}", 0.2, a=b"expired" * 10_000) for number in range(100)])

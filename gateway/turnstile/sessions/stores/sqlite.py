@@ -17,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Literal, TypeVar
 
 from turnstile.errors import StartError, Unavailable
@@ -42,6 +41,8 @@ _SWEEP_BATCH = 64
 _QUEUED = 16
 """How many calls may wait at a thread, which so has work while the event loop is elsewhere."""
 _RESERVE = 16 * 2**20
+_ROOM_TO_OPEN = 2**16
+"""Even a read needs the WAL's index, which is a file."""
 
 _TABLES = f"""
 BEGIN IMMEDIATE;
@@ -110,28 +111,38 @@ class _Connection:
 
 
 class _Reserve:
-    """Disk space, held by a file with no name. A delete writes to the WAL, so it needs room too."""
+    """Disk space, held by a file beside the store. A delete writes to the WAL, so it needs room too.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._file = TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self._size = min(_RESERVE, shutil.disk_usage(folder).total // 8)
-        self._held = False
+    Every process shares the file, so one that starts on a full disk can delete as well.
+    """
+
+    def __init__(self, store: Path) -> None:
+        self._file = store.with_name(f"{store.name}-reserve")
+        self._size = min(_RESERVE, shutil.disk_usage(store.parent).total // 8)
 
     def hold(self) -> None:
         """Raises `OSError` if the disk is full, or would be with the reserve held."""
-        if shutil.disk_usage(self._folder).free < self._size * (1 / 8 if self._held else 9 / 8):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        if not self._held:
-            os.posix_fallocate(self._file.fileno(), 0, self._size)
-            self._held = True
+        file = os.open(self._file, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            missing = max(self._size - os.fstat(file).st_size, 0)
+            if self._free() < missing + self._size / 8:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if missing:
+                os.posix_fallocate(file, 0, self._size)
+        finally:
+            os.close(file)
 
     def release(self) -> None:
-        self._file.truncate(0)
-        self._held = False
+        self._file.unlink(missing_ok=True)
 
     def close(self) -> None:
-        self._file.close()
+        """It stays only if the next process could not make it again. One that still runs will do so."""
+        with suppress(OSError):
+            if self._free() > self._size:
+                self.release()
+
+    def _free(self) -> int:
+        return shutil.disk_usage(self._file.parent).free
 
 
 class SqliteStore:
@@ -148,9 +159,8 @@ class SqliteStore:
     async def open(self) -> None:
         try:
             await asyncio.to_thread(self._create)
-            await self.read(
-                [("probe", "probe")]
-            )  # Makes the WAL's index now, as a full disk has no room for it.
+            # Makes the WAL's index now, as a full disk has no room for it.
+            await self.read([("probe", "probe")])
         except (OSError, sqlite3.Error, Unavailable) as error:
             await self.close()
             raise StartError(
@@ -163,12 +173,14 @@ class SqliteStore:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not self._path.exists():
             self._path.touch(mode=0o600)  # SQLite gives its WAL the mode of this file.
+        self._reserve = _Reserve(self._path)
+        if shutil.disk_usage(self._path.parent).free < _ROOM_TO_OPEN:
+            self._reserve.release()
         with self._alone(), closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as db:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             check_format(version, self.location)
             if version < FORMAT:
                 db.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;" + _TABLES)
-        self._reserve = _Reserve(self._path.parent)
         with suppress(OSError):
             self._reserve.hold()
 
