@@ -1,0 +1,126 @@
+"""Each kind of store, set up so that things can be done to it while it is in use."""
+
+import sqlite3
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import pytest
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.support.disks import filled, small_disk
+from tests.support.processes import Process, eventually, free_port, listening, program
+from tests.support.proxy import Proxy
+
+
+class Rig(ExitStack):
+    url: str
+    proxy = None
+    """What `url` leads through, if the store is on the network."""
+    can_fill = True
+
+    def __init__(self, folder):
+        super().__init__()
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            self._set_up(folder)
+            on_failure.pop_all()
+
+    def _full_disk(self, disk):
+        if not self.can_fill:
+            pytest.skip("a small disk cannot be mounted here")
+        return filled(disk)
+
+
+class SqliteRig(Rig):
+    def _set_up(self, folder):
+        self.path = folder / "disk" / "store.db"
+        self.url = f"sqlite:///{self.path}"
+        self.can_fill = self.enter_context(small_disk(self.path.parent, 128))
+
+    def full(self):
+        return self._full_disk(self.path.parent)
+
+    def locked(self):
+        """Another program is in the middle of a write."""
+        return self._transaction("BEGIN IMMEDIATE")
+
+    def backed_up(self):
+        """A backup is reading, so the WAL cannot be emptied."""
+        return self._transaction("BEGIN")
+
+    @contextmanager
+    def _transaction(self, begin):
+        with closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as db:
+            db.execute(begin)
+            db.execute("SELECT count(*) FROM entries").fetchall()
+            yield
+
+
+class ValkeyNode(Process):
+    """A server with these arguments, which keeps every write that it has answered through `kill -9`."""
+
+    def __init__(self, folder, *arguments, port=None):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.port = folder, port or free_port()
+        self.admin = redis.Redis("127.0.0.1", self.port, retry=Retry(NoBackoff(), 0))
+        flags = ["--bind", "127.0.0.1", "--port", self.port, "--dir", folder, "--repl-diskless-sync-delay", 0]
+        # The default, `everysec`, holds writes back from the file while a slow disk syncs.
+        flags += ["--appendonly", "yes", "--appendfsync", "no"]
+        super().__init__([program("valkey-server", "redis-server"), *arguments, *flags], folder / "log")
+        eventually(lambda: listening(self.port))
+
+    def says(self, **expected):
+        with suppress(redis.ConnectionError):
+            return expected.items() <= self.admin.info().items()
+
+    def kill(self):
+        self.admin.close()
+        super().kill()
+
+
+class ValkeyRig(Rig):
+    """A primary and its replica, behind one address."""
+
+    def _set_up(self, folder):
+        self.primary = self.enter_context(ValkeyNode(folder / "first"))
+        self.replica = self.enter_context(
+            ValkeyNode(folder / "second", "--replicaof", "127.0.0.1", self.primary.port)
+        )
+        self.proxy = self.enter_context(Proxy(self.primary.port))
+        self.url = f"valkey://127.0.0.1:{self.proxy.port}"
+
+    @contextmanager
+    def full(self):
+        self.primary.admin.config_set("maxmemory", 1)
+        try:
+            yield
+        finally:
+            self.primary.admin.config_set("maxmemory", 0)
+
+    @contextmanager
+    def down(self):
+        eventually(lambda: self.primary.says(aof_rewrite_in_progress=0, aof_rewrite_scheduled=0))
+        self.primary.kill()
+        try:
+            yield
+        finally:
+            self.primary = self.enter_context(ValkeyNode(self.primary.folder, port=self.primary.port))
+            eventually(lambda: self.primary.says(loading=0))
+
+    def fail_over(self):
+        """The two change places and lose nothing. Open connections stay with the former primary."""
+        eventually(lambda: self.replica.says(master_link_status="up"))
+        eventually(lambda: self.primary.admin.info().get("slave0", {}).get("state") == "online")
+        self.primary.admin.execute_command("FAILOVER")
+        eventually(lambda: self.primary.says(role="slave", master_failover_state="no-failover"))
+        self.primary, self.replica = self.replica, self.primary
+        self.proxy.target = self.primary.port
+
+    def strand_the_replica(self):
+        """It goes on answering reads, but hears of no more writes."""
+        self.replica.admin.config_set("masterauth", "mistaken")
+        self.primary.admin.client_kill_filter(_type="replica")
+
+
+RIGS = {"sqlite": SqliteRig, "valkey": ValkeyRig}
