@@ -1,4 +1,4 @@
-"""One suite for both stores, and then what is particular to each."""
+"""One suite for all stores, and then what is particular to each."""
 
 import asyncio
 import sqlite3
@@ -78,10 +78,12 @@ async def test_a_dead_holders_lease_passes_on_and_its_writes_fail(store):
     await heir.give_up()
 
 
-async def test_a_newer_format_is_refused(url, store):
+async def test_a_newer_format_is_refused(url, store, request):
     if url.startswith("sqlite"):
         with closing(sqlite3.connect(store.location)) as db:
             db.execute("PRAGMA user_version = 99")
+    elif url.startswith("postgresql"):
+        request.getfixturevalue("postgres").sql("UPDATE turnstile_format SET version = 99", url=url)
     else:
         redis.from_url(url.replace("valkey", "redis")).set("turnstile:format", 99)
     with pytest.raises(StartError, match="has format 99"):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from turnstile.sessions.stores.base import TIMEOUT, Change, Place, Store
+from turnstile.sessions.stores.postgres import PostgresStore
 from turnstile.sessions.stores.sqlite import SqliteStore
 from turnstile.sessions.stores.valkey import ValkeyStore
 
@@ -17,6 +18,8 @@ async def open_store(url: str, timeout: float = TIMEOUT) -> Store:  # noqa: ASYN
     store: Store
     if url.startswith("sqlite:///"):
         store = SqliteStore(Path(url.removeprefix("sqlite:///")), timeout)
+    elif url.startswith(("postgresql://", "postgres://")):
+        store = PostgresStore(url, timeout)
     else:
         store = ValkeyStore(url, timeout)
     await store.open()

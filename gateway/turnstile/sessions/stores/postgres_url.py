@@ -1,0 +1,50 @@
+"""A PostgreSQL URL. The driver reads its options; this reads its hosts and hides its password."""
+
+from collections import deque
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from turnstile.errors import StartError
+
+_DEFAULT_PORT = 5432
+
+
+class Url:
+    def __init__(self, url: str) -> None:
+        scheme, _, rest = url.partition("://")
+        # `urlsplit` cannot read a list of hosts with an IPv6 address in it, so it gets one host at a time.
+        authority = rest.split("/")[0].split("?")[0].split("#")[0]
+        user, at, hosts = authority.rpartition("@")
+        self._head = f"{scheme}://{user.replace('@', '%40')}{at}"
+        self._hosts = deque(hosts.split(","))
+        self._tail = rest.removeprefix(authority)
+        try:
+            tail = urlsplit(self._tail)
+            self.options = parse_qs(tail.query, strict_parsing=True)
+            parts = [urlsplit(f"//{host}") for host in self._hosts]
+            addresses = [(unquote(part.hostname or ""), part.port or _DEFAULT_PORT) for part in parts]
+        except ValueError:
+            raise unreadable() from None
+        if "@" in tail.path + tail.fragment + "".join(self.options):  # A password ended the host early.
+            raise unreadable()
+        self.location = f"{scheme}://{hosts}{tail.path}"
+        self.addresses = [(host, port) for host, port in addresses if host and not host.startswith("/")]
+        """The hosts that are reached by TCP."""
+
+    @property
+    def has_several_hosts(self) -> bool:
+        return len(self._hosts) > 1 or "," in "".join(self.options.get("host", []))
+
+    def for_the_driver(self) -> str:
+        return self._head + ",".join(self._hosts) + self._tail
+
+    def try_next_host_first(self) -> None:
+        """The driver passes over a host that refuses, but would wait for ever for one that is silent."""
+        self._hosts.rotate(-1)
+
+
+def unreadable() -> StartError:
+    """Gives no detail, because what could not be read may be part of a password."""
+    return StartError(
+        "The setting store is wrong: its host, port or options cannot be read. "
+        "Any / ? or # in its password must be percent-encoded."
+    )
