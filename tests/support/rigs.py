@@ -1,5 +1,7 @@
 """Each kind of store, set up so that things can be done to it while it is in use."""
 
+import os
+import signal
 import sqlite3
 from contextlib import ExitStack, closing, contextmanager, suppress
 
@@ -9,6 +11,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.support.disks import filled, small_disk
+from tests.support.postgres import Postgres, run, unprivileged
 from tests.support.processes import Process, eventually, free_port, listening, program
 from tests.support.proxy import Proxy
 
@@ -108,14 +111,18 @@ class ValkeyRig(Rig):
             self.primary = self.enter_context(ValkeyNode(self.primary.folder, port=self.primary.port))
             eventually(lambda: self.primary.says(loading=0))
 
-    def fail_over(self):
-        """The two change places and lose nothing. Open connections stay with the former primary."""
+    @contextmanager
+    def failing_over(self):
+        """The two change places and lose nothing. The address follows only on leaving."""
         eventually(lambda: self.replica.says(master_link_status="up"))
         eventually(lambda: self.primary.admin.info().get("slave0", {}).get("state") == "online")
         self.primary.admin.execute_command("FAILOVER")
         eventually(lambda: self.primary.says(role="slave", master_failover_state="no-failover"))
         self.primary, self.replica = self.replica, self.primary
-        self.proxy.target = self.primary.port
+        try:
+            yield
+        finally:
+            self.proxy.target = self.primary.port
 
     def strand_the_replica(self):
         """It goes on answering reads, but hears of no more writes."""
@@ -123,4 +130,66 @@ class ValkeyRig(Rig):
         self.primary.admin.client_kill_filter(_type="replica")
 
 
-RIGS = {"sqlite": SqliteRig, "valkey": ValkeyRig}
+class PostgresRig(Rig):
+    """The same for PostgreSQL. The tables are on a small disk, and the WAL is not."""
+
+    def _set_up(self, folder):
+        self.primary = self.enter_context(Postgres(folder / "first"))
+        disks = [folder / name / "disk" for name in ("first", "second")]
+        for disk in disks:
+            disk.parent.mkdir(exist_ok=True)
+            self.can_fill = self.enter_context(small_disk(disk, 128))
+        here, there = (disk / "tables" for disk in disks)
+        here.mkdir()
+        os.chown(here, self.primary.data.stat().st_uid, -1)
+        self.primary.sql(
+            f"CREATE TABLESPACE small LOCATION '{here}'", "CREATE DATABASE store TABLESPACE small"
+        )
+        self.primary.configure(wal_retrieve_retry_interval="100ms")
+        flags = [
+            "--write-recovery-conf",
+            "--checkpoint=fast",
+            "--no-sync",
+            f"--tablespace-mapping={here}={there}",
+        ]
+        copy = folder / "second" / "postgres"
+        run(unprivileged("pg_basebackup", *flags, "--dbname", self.primary.url, "--pgdata", copy))
+        self.replica = self.enter_context(Postgres(copy.parent))
+        self.proxy = self.enter_context(Proxy(self.primary.port))
+        self.url = f"postgresql://postgres@127.0.0.1:{self.proxy.port}/store"
+
+    def full(self):
+        return self._full_disk(self.primary.data.parent / "disk")
+
+    @contextmanager
+    def down(self):
+        self.primary.kill()
+        try:
+            yield
+        finally:
+            self.primary = self._restarted(self.primary)
+
+    @contextmanager
+    def failing_over(self):
+        """A planned switch: the primary hands over all its WAL as it stops, and comes back as the standby."""
+        old, new = self.primary, self.replica
+        eventually(lambda: old.sql("SELECT state FROM pg_stat_replication") == "streaming")
+        old.configure(primary_conninfo=f"host=127.0.0.1 port={new.port} user=postgres")
+        old.process.send_signal(signal.SIGINT)
+        old.process.wait()
+        new.promote()
+        (old.data / "standby.signal").touch()
+        self.primary, self.replica = new, self._restarted(old)
+        try:
+            yield
+        finally:
+            self.proxy.target = self.primary.port
+
+    def strand_the_replica(self):
+        self.replica.configure(primary_conninfo="")
+
+    def _restarted(self, server):
+        return self.enter_context(Postgres(server.data.parent, server.port))
+
+
+RIGS = {"sqlite": SqliteRig, "valkey": ValkeyRig, "postgresql": PostgresRig}

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import time
 from contextlib import asynccontextmanager, suppress
 
@@ -146,11 +147,14 @@ async def test_a_thousand_calls_may_queue_for_longer_than_the_timeout(rig):
 
 
 @on_the_network
-@pytest.mark.parametrize("first", ["read", "write"])
+@pytest.mark.parametrize("first", ["read", "write", "too early"])
 async def test_after_a_failover_reads_and_writes_both_move_to_the_new_primary(rig, first):
     async with opened(rig.url, timeout=10) as store:
         await asyncio.gather(*(store.read([PLACE]) for _ in range(20)))
-        rig.fail_over()
+        with rig.failing_over():
+            if first == "too early":
+                await asyncio.gather(*(store.read([PLACE]) for _ in range(20)), return_exceptions=True)
+        await asyncio.sleep(0.1)  # For the client to see which of its connections have closed.
         rig.strand_the_replica()
         async with opened(rig.url, timeout=10) as other:
             await other.write([put(b"after")])
@@ -183,7 +187,7 @@ async def test_a_valkey_that_can_never_work_stops_the_start_in_its_own_words(
 
 
 async def test_a_full_store_refuses_only_new_data_and_recovers(rig):
-    large = b"".join(number.to_bytes(4) for number in range(2**16))
+    large = random.Random(0).randbytes(2**18)
     async with opened(rig.url, timeout=10) as store:
         await store.write([put(large, f"large:{number}") for number in range(8)])
         with rig.full():
