@@ -1,12 +1,13 @@
 """The `turnstile` command. Each subcommand imports what it needs when it runs, so that help is instant."""
 
+import re
 import sys
 from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
-from turnstile.cli import audit, chat, inspect, serve
+from turnstile.cli import audit, chat, inspect, serve, store
 from turnstile.cli.errors import Failure, sentence
 from turnstile.errors import StartError
 
@@ -29,6 +30,7 @@ app.command(cls=_PassingOn, context_settings={"allow_extra_args": True, "ignore_
 app.command()(inspect.inspect)
 app.command()(audit.audit)
 app.command()(chat.chat)
+app.add_typer(store.app, name="store")
 
 
 @app.callback()
@@ -40,7 +42,9 @@ def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="turnstile", standalone_mode=False))
     except _UsageError as error:
-        print(f"turnstile: {sentence(error.format_message())}", file=sys.stderr)
+        # Typer quotes a word that it has no place for, and a store's URL may hold a password.
+        message = re.sub(r"://.*[@?][^\s)]*", "://...", error.format_message())
+        print(f"turnstile: {sentence(message)}", file=sys.stderr)
         sys.exit(2)
     except (Failure, StartError) as error:
         sys.exit(f"turnstile: {error}")
