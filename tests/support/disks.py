@@ -1,10 +1,14 @@
-"""A disk that is small enough to fill."""
+"""A disk that is small enough to fill, and a stand-in for users who may not mount one."""
 
 import errno
 import os
 import shutil
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
+
+_BALLAST = "ballast"
+_disk_usage = shutil.disk_usage
 
 
 @contextmanager
@@ -24,7 +28,7 @@ def small_disk(folder, mebibytes):
 def filled(folder):
     """Another program's file takes every block that is left."""
     assert os.path.ismount(folder), "only a small disk may be filled"
-    ballast = folder / "ballast"
+    ballast = folder / _BALLAST
     try:
         with ballast.open("wb", buffering=0) as file:
             try:
@@ -36,3 +40,26 @@ def filled(folder):
         yield
     finally:
         ballast.unlink()
+
+
+@contextmanager
+def seemingly_filled(folder):
+    """No write fails, but a process that uses our `disk_usage` is told that nothing is free."""
+    (ballast := folder / _BALLAST).touch()
+    try:
+        yield
+    finally:
+        ballast.unlink()
+
+
+def disk_usage(path):
+    usage = _disk_usage(path)
+    return usage._replace(free=0) if Path(path, _BALLAST).exists() else usage
+
+
+class StandIn:
+    """Loaded into a server by `--middleware`, to have it use our `disk_usage`."""
+
+    def __new__(cls, app):
+        shutil.disk_usage = disk_usage
+        return app

@@ -1,16 +1,18 @@
 """Each kind of store, set up so that things can be done to it while it is in use."""
 
 import os
+import shutil
 import signal
 import sqlite3
 from contextlib import ExitStack, closing, contextmanager, suppress
+from unittest import mock
+from uuid import uuid4
 
-import pytest
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tests.support.disks import filled, small_disk
+from tests.support.disks import disk_usage, filled, seemingly_filled, small_disk
 from tests.support.postgres import Postgres, run, unprivileged
 from tests.support.processes import Process, eventually, free_port, listening, program
 from tests.support.proxy import Proxy
@@ -20,7 +22,8 @@ class Rig(ExitStack):
     url: str
     proxy = None
     """What `url` leads through, if the store is on the network."""
-    can_fill = True
+    flags = ()
+    """What a server on this store must be started with."""
 
     def __init__(self, folder):
         super().__init__()
@@ -29,20 +32,23 @@ class Rig(ExitStack):
             self._set_up(folder)
             on_failure.pop_all()
 
-    def _full_disk(self, disk):
-        if not self.can_fill:
-            pytest.skip("a small disk cannot be mounted here")
-        return filled(disk)
+    def lead_to(self, node):
+        """The address moves, and no connection to the other node is left."""
+        self.proxy.target = node.port
+        self.proxy.reset()
 
 
 class SqliteRig(Rig):
     def _set_up(self, folder):
         self.path = folder / "disk" / "store.db"
         self.url = f"sqlite:///{self.path}"
-        self.can_fill = self.enter_context(small_disk(self.path.parent, 128))
+        self._mounted = self.enter_context(small_disk(self.path.parent, 128))
+        if not self._mounted:
+            self.enter_context(mock.patch("shutil.disk_usage", disk_usage))
+            self.flags = ("--middleware", "tests.support.disks.StandIn")
 
     def full(self):
-        return self._full_disk(self.path.parent)
+        return (filled if self._mounted else seemingly_filled)(self.path.parent)
 
     def locked(self):
         """Another program is in the middle of a write."""
@@ -129,37 +135,61 @@ class ValkeyRig(Rig):
         self.replica.admin.config_set("masterauth", "mistaken")
         self.primary.admin.client_kill_filter(_type="replica")
 
+    @contextmanager
+    def split(self):
+        """Both are primaries, and neither has the other's writes. On leaving, the replica's are lost."""
+        self.primary.admin.set("mark", mark := uuid4().bytes)
+        eventually(lambda: self.replica.says(master_link_status="up"))
+        eventually(lambda: self.replica.admin.get("mark") == mark)
+        self.replica.admin.replicaof("NO", "ONE")
+        try:
+            yield
+        finally:
+            self.lead_to(self.primary)
+            self.replica.admin.replicaof("127.0.0.1", self.primary.port)
+
 
 class PostgresRig(Rig):
     """The same for PostgreSQL. The tables are on a small disk, and the WAL is not."""
 
     def _set_up(self, folder):
         self.primary = self.enter_context(Postgres(folder / "first"))
-        disks = [folder / name / "disk" for name in ("first", "second")]
-        for disk in disks:
-            disk.parent.mkdir(exist_ok=True)
-            self.can_fill = self.enter_context(small_disk(disk, 128))
-        here, there = (disk / "tables" for disk in disks)
-        here.mkdir()
-        os.chown(here, self.primary.data.stat().st_uid, -1)
+        for name in ("first", "second"):
+            (folder / name).mkdir(exist_ok=True)
+            self._mounted = self.enter_context(small_disk(folder / name / "disk", 128))
+        (tables := _tables_in(folder / "first")).mkdir()
+        os.chown(tables, self.primary.data.stat().st_uid, -1)
         self.primary.sql(
-            f"CREATE TABLESPACE small LOCATION '{here}'", "CREATE DATABASE store TABLESPACE small"
+            f"CREATE TABLESPACE small LOCATION '{tables}'", "CREATE DATABASE store TABLESPACE small"
         )
         self.primary.configure(wal_retrieve_retry_interval="100ms")
-        flags = [
-            "--write-recovery-conf",
-            "--checkpoint=fast",
-            "--no-sync",
-            f"--tablespace-mapping={here}={there}",
-        ]
-        copy = folder / "second" / "postgres"
-        run(unprivileged("pg_basebackup", *flags, "--dbname", self.primary.url, "--pgdata", copy))
-        self.replica = self.enter_context(Postgres(copy.parent))
+        self.replica = self._standby(folder / "second")
         self.proxy = self.enter_context(Proxy(self.primary.port))
         self.url = f"postgresql://postgres@127.0.0.1:{self.proxy.port}/store"
 
+    def _standby(self, folder):
+        mapping = f"--tablespace-mapping={_tables_in(self.primary.data.parent)}={_tables_in(folder)}"
+        flags = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--pgdata", folder / "postgres"]
+        run(unprivileged("pg_basebackup", mapping, *flags, "--dbname", self.primary.url))
+        return self.enter_context(Postgres(folder))
+
     def full(self):
-        return self._full_disk(self.primary.data.parent / "disk")
+        return filled(self.primary.data.parent / "disk") if self._mounted else self._seemingly_full()
+
+    @contextmanager
+    def _seemingly_full(self):
+        """As on a full disk, what fits in a page that the table already has is still taken."""
+        url = f"postgresql://postgres@127.0.0.1:{self.primary.port}/store"
+        self.primary.sql(
+            "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END'",
+            "CREATE TRIGGER refuse BEFORE INSERT ON turnstile_entries FOR EACH ROW "
+            "WHEN (length(NEW.value) > 8000) EXECUTE FUNCTION refuse()",
+            url=url,
+        )
+        try:
+            yield
+        finally:
+            self.primary.sql("DROP FUNCTION refuse CASCADE", url=url)
 
     @contextmanager
     def down(self):
@@ -188,8 +218,27 @@ class PostgresRig(Rig):
     def strand_the_replica(self):
         self.replica.configure(primary_conninfo="")
 
+    @contextmanager
+    def split(self):
+        written = self.primary.sql("SELECT pg_current_wal_lsn()")
+        eventually(lambda: self.replica.sql(f"SELECT pg_last_wal_replay_lsn() >= '{written}'") == "t")
+        self.replica.promote()
+        try:
+            yield
+        finally:
+            self.lead_to(self.primary)
+            self.replica.__exit__()
+            folder = self.replica.data.parent
+            for copy in (self.replica.data, _tables_in(folder)):
+                shutil.rmtree(copy)
+            self.replica = self._standby(folder)
+
     def _restarted(self, server):
         return self.enter_context(Postgres(server.data.parent, server.port))
+
+
+def _tables_in(folder):
+    return folder / "disk" / "tables"
 
 
 RIGS = {"sqlite": SqliteRig, "valkey": ValkeyRig, "postgresql": PostgresRig}
