@@ -31,12 +31,13 @@ class Command:
 
             if args.grpc:
                 raise StartError("--grpc starts a server that loads no plugins, so it cannot be used.")
-            drain_time = settings.load().drain_time
+            loaded = settings.load()
         if args.chat_template in SHIPPED and not Path(args.chat_template).is_file():
             args.chat_template = str(SHIPPED[args.chat_template])
-        if not _given("--shutdown-timeout", args):
+        args.shutdown_timeout_is_ours = not _given("--shutdown-timeout", args)
+        if args.shutdown_timeout_is_ours:
             # With vLLM's default of 0, a parent would kill its API processes in the middle of their drain.
-            args.shutdown_timeout = math.ceil(drain_time) + SHUTDOWN_MARGIN
+            args.shutdown_timeout = math.ceil(loaded.drain_time + loaded.commit_time) + SHUTDOWN_MARGIN
         if not _given("--sse-keep-alive-interval", args):
             args.sse_keep_alive_interval = _KEEP_ALIVE
         validate(command, args)

@@ -45,7 +45,10 @@ class Lifecycle:
     async def _drain(self, shutdown_timeout: float) -> None:
         # Or a client that is not reading would keep uvicorn, which has no limit by default, waiting for ever.
         self._state.server.config.timeout_graceful_shutdown = 1
-        await self._gateway.inflight.drain(drain_time(self._gateway.settings, shutdown_timeout))
+        settings = self._gateway.settings
+        is_ours = getattr(self._state.args, "shutdown_timeout_is_ours", False)
+        seconds = settings.drain_time if is_ours else drain_time(settings, shutdown_timeout)
+        await self._gateway.inflight.drain(seconds, max(shutdown_timeout - seconds - SHUTDOWN_MARGIN, 0))
 
 
 def drain_time(settings: Settings, shutdown_timeout: float) -> float:

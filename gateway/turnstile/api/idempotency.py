@@ -51,8 +51,9 @@ class Keyed:
             await asyncio.wait([waiting, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
             leaving.cancel()
-            if waiting.cancel():
-                raise ClientDisconnect
+            has_left = waiting.cancel()
+        if has_left:
+            raise ClientDisconnect
         outcome = waiting.result()
         try:
             yield outcome

@@ -48,21 +48,19 @@ class Inflight:
             self._idle.set()
         turn.close()
 
-    async def drain(self, seconds: float) -> None:
-        """Take no new turn, give the live ones `seconds` to finish, cut the rest, and see them stored."""
+    async def drain(self, seconds: float, commit_time: float = 0) -> None:
+        """Take no new turn, give the live ones `seconds` to finish, and cut the rest.
+
+        Any that are then still on their way to the store get `commit_time` more.
+        """
         self.draining = True
         logger.info("Draining %d live requests for up to %g s.", len(self), seconds)
         await self._until_idle(seconds)
         for turn in self:
             turn.abort(Cause.SHUTDOWN)
         await self._until_idle(_FLUSH_SECONDS)
-        while self._is_committing():  # Each gives up by itself if the store stays down.
-            await self._until_idle(_FLUSH_SECONDS / 4)
-            if not self._is_committing():
-                await self._until_idle(_FLUSH_SECONDS)
-
-    def _is_committing(self) -> bool:
-        return any(turn.is_committing for turn in self)
+        if any(turn.is_being_stored for turn in self):
+            await self._until_idle(commit_time)
 
     async def _until_idle(self, seconds: float) -> None:
         with suppress(TimeoutError):

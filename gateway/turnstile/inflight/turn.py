@@ -149,10 +149,9 @@ class Turn:
         return bool(self.session and self.session.claim)
 
     @property
-    def is_committing(self) -> bool:
-        """Whether its reply has ended, and is on its way to the store with no client to hold it up."""
-        unread = self.worker is not None and self._state is _State.CUT
-        return unread or self._state is _State.COMMITTING
+    def is_being_stored(self) -> bool:
+        """Whether its reply has ended, and is on its way to the store."""
+        return self.options.storage.writes and self._state in (_State.CUT, _State.COMMITTING)
 
     def _move(self, event: _Event) -> bool:
         """False if the event has come too late."""

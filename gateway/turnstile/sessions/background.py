@@ -1,0 +1,67 @@
+"""A background response in the store, from when it can be polled until it is committed or fails."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+from turnstile.errors import Refusal, Unavailable
+from turnstile.sessions.codec import encode
+from turnstile.sessions.entries import Entry
+from turnstile.sessions.items import Item
+from turnstile.sessions.past import Past
+from turnstile.sessions.repeats import Claim
+from turnstile.sessions.stores import Change, Place
+from turnstile.sessions.writes import Overtaken, Write, settle
+
+
+class Background:
+    """Its holder gives up the `lease` at the end."""
+
+    def __init__(self, past: Past, response: Mapping[str, Any], inputs: Sequence[Item]) -> None:
+        self._past = past
+        self._store = past.sessions.store
+        self._id = response["id"]
+        self._announcement = past.followed_by(response, len(inputs), {"turn": Entry.encode(inputs)})
+        self._folder = self._announcement.folder
+        self.lease = past.sessions.responses.lease(self._folder)
+
+    async def announce(self, claim: Claim | None) -> None:
+        if not await self.lease.take():
+            raise Refusal("A response with this id is running.", "request_id", HTTPStatus.CONFLICT)
+
+        async def plan(outdated: bool) -> Write:
+            write = Write([self._announcement], witness=self._as_announced("link"))
+            write += await self._past.sessions.responses.replacing(self._folder, outdated)
+            write += await self._tracking(running=True)
+            return write + await claim.recording({"response": self._id}, outdated) if claim else write
+
+        await settle(self._store, plan)
+
+    async def ending(self, outdated: bool) -> Write:
+        """Its part in the commit."""
+        expect = self._as_announced("response", "link")
+        if outdated and await self._store.read(list(expect)) != list(expect.values()):
+            raise Overtaken("The response was deleted, or given up for lost, while it ran.")
+        return Write([self.lease.release], expect) + await self._tracking(running=False)
+
+    async def fail(self, response: Mapping[str, Any]) -> None:
+        """Let whoever polls it learn why."""
+        change = Change(self._folder, put={"response": encode(response)}, essential=True)
+        with suppress(Unavailable):  # Then it reads as failed once its lease has gone, with no cause.
+            await self._store.write([change], self._as_announced("response", "link"))
+
+    async def withdraw(self) -> None:
+        with suppress(Unavailable):
+            await self._store.write([Change(self._folder, clear=True)], self._as_announced("link"))
+
+    def _as_announced(self, *names: str) -> dict[Place, bytes | None]:
+        return {(self._folder, name): self._announcement.put[name] for name in names}
+
+    async def _tracking(self, *, running: bool) -> Write:
+        past = self._past
+        if past.lock and past.conversation:
+            return await past.sessions.conversations.tracking(
+                past.conversation, self._folder, running=running
+            )
+        return Write()

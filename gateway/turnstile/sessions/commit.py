@@ -1,0 +1,122 @@
+"""The one write that stores a finished turn.
+
+Ids are kept where deleting any turn that they spell out will delete them too: with the conversation, with
+the response if they spell out only its own turn, and otherwise with its family.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from turnstile.errors import NotFound, StoreFull
+from turnstile.history.notes import Note
+from turnstile.sessions.background import Background
+from turnstile.sessions.codec import encode
+from turnstile.sessions.past import Past
+from turnstile.sessions.repeats import Claim, Result
+from turnstile.sessions.stores import Change
+from turnstile.sessions.writes import Write, settle
+
+Noted = tuple[str, Note, list[int]]
+"""A reply's key, its note and its ids."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Filed:
+    """What a note adds to each folder."""
+
+    conversation: Mapping[str, bytes] = field(default_factory=dict)
+    response: Mapping[str, bytes] = field(default_factory=dict)
+    family: Mapping[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    past: Past
+    entry: Callable[..., bytes]
+    """`Entry.encode`, given all but where the copies of the turn are."""
+    inputs: int
+    noted: Noted | None
+    response: Mapping[str, Any] | None
+    """None unless it is to be stored."""
+    background: Background | None
+    recorded: tuple[Claim, Result] | None
+
+    async def make(self) -> bool:
+        """False if the conversation was deleted while the turn ran, so that nothing of it is kept."""
+        past, sessions, filed = self.past, self.past.sessions, await self._filed()
+        own, folder, repeat, copies = Write(), None, None, 0
+        if self.recorded:
+            repeat, copies = self.recorded[0].folder, len(encode(self.recorded[1]))
+        if self.response:
+            turn = self.entry(copies=len(encode(self.response)) + len(encode(asdict(past.link))))
+            change = past.followed_by(self.response, self.inputs, {"turn": turn, **filed.response})
+            folder, copies = change.folder, copies + sum(map(len, change.put.values()))
+            own = Write(
+                [change, *self._beside(folder)], witness={(folder, "response"): change.put["response"]}
+            )
+        entry = self.entry(folder, repeat=repeat, copies=copies) if past.lock else b""
+
+        async def plan(outdated: bool) -> Write:
+            write = Write()
+            if past.lock and past.conversation:
+                write = await sessions.conversations.appending(
+                    past.conversation, past.lock, entry, filed.conversation, outdated, copies
+                )
+            write += own + await self._to_the_family(filed.family, outdated)
+            if self.background:
+                write += await self.background.ending(outdated)
+            elif folder:
+                write += await sessions.responses.replacing(folder, outdated)
+            if self.recorded:
+                write += await self.recorded[0].recording(self.recorded[1], outdated)
+            return replace(write, changes=[replace(change, essential=True) for change in write.changes])
+
+        try:
+            # A finished reply is worth waiting for the store.
+            await settle(sessions.store, plan, sessions.settings.commit_time, insist=True)
+        except NotFound:
+            if self.background:
+                await self.background.withdraw()
+            return False
+        except StoreFull:
+            sessions.room.in_doubt = True
+            raise
+        return True
+
+    async def _filed(self) -> _Filed:
+        past, notebook, noted = self.past, self.past.notebook, self.noted
+        if not noted:
+            return _Filed()
+        await notebook.prepare(noted[1])
+        version = f":{past.link.version}"
+        if past.lock and past.conversation:
+            number = f":{past.conversation.head.entries}"
+            values = notebook.entries(*noted, past.conversation.folder, number)
+            return _Filed(conversation=values, response={f"note{version}": values[f"note{number}"]})
+        if past.chain and not (past.entries and notebook.extends(past.entries[-1].note, noted[2])):
+            values = notebook.entries(*noted, past.chain.family, version)
+            return _Filed(response={f"note{version}": values.pop(f"note{version}")}, family=values)
+        assert self.response is not None
+        folder = past.sessions.responses.folder(past.owner, self.response["id"])
+        return _Filed(response=notebook.entries(*noted, folder, version))
+
+    def _beside(self, response: str) -> list[Change]:
+        past = self.past
+        if past.chain:
+            return past.sessions.conversations.renewing(past.conversation) if past.conversation else []
+        if self.noted and not past.conversation:
+            # Its client may chain from it, or resend it: only the next request will tell.
+            return past.notebook.pointing(self.noted[0], (response, f"note:{past.link.version}"))
+        return []
+
+    async def _to_the_family(self, ids: Mapping[str, bytes], outdated: bool) -> Write:
+        """Unless a turn that the `ids` may spell out has been deleted meanwhile."""
+        chain, sessions = self.past.chain, self.past.sessions
+        if not (ids and chain and chain.edition):
+            return Write()
+        edition = chain.family, "edition"
+        if outdated and await sessions.store.read([edition]) != [chain.edition]:
+            return Write()
+        change = Change(chain.family, put=ids, ttl=sessions.settings.store_ttl)
+        return Write([change], {edition: chain.edition})

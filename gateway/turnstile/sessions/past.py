@@ -1,0 +1,61 @@
+"""What a stored turn follows: a conversation, a chain of responses, or nothing."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from turnstile.errors import NotFound
+from turnstile.sessions.conversations import Conversation
+from turnstile.sessions.entries import Entry
+from turnstile.sessions.families import Link, family_of
+from turnstile.sessions.leases import Lease
+from turnstile.sessions.notebook import Notebook
+from turnstile.sessions.responses import Chain
+from turnstile.sessions.sessions import Sessions
+from turnstile.sessions.stores import Change
+
+
+@dataclass(frozen=True, slots=True)
+class Past:
+    sessions: Sessions
+    owner: str
+    notebook: Notebook
+    entries: Sequence[Entry] = ()
+    link: Link = field(default_factory=Link)
+    """For the turn's own response."""
+    conversation: Conversation | None = None
+    """The one that the turn is on, or that its chain began in."""
+    lock: Lease | None = None
+    """On the conversation, if the turn adds to it."""
+    chain: Chain | None = None
+
+    @classmethod
+    async def of_conversation(
+        cls, sessions: Sessions, owner: str, conversation_id: str, lock: Lease | None
+    ) -> "Past":
+        conversation = await sessions.conversations.load(owner, conversation_id)
+        entries = conversation.entries
+        notebook = sessions.notebook(entries, reading=conversation.reading)
+        link = Link(conversation=(conversation_id, len(entries)))
+        return cls(sessions, owner, notebook, entries, link, conversation, lock)
+
+    @classmethod
+    async def of_response(cls, sessions: Sessions, owner: str, response_id: str) -> "Past":
+        chain = await sessions.responses.chain(owner, response_id)
+        entries, conversation = chain.entries, None
+        if chain.next.conversation:
+            conversation_id, count = chain.next.conversation
+            with suppress(NotFound):
+                conversation = await sessions.conversations.load(owner, conversation_id)
+                entries = [*conversation.entries[:count], *entries]
+        reading = chain.edition or object(), conversation and conversation.reading
+        notebook = sessions.notebook(entries, reading=reading)
+        return cls(sessions, owner, notebook, entries, chain.next, conversation, chain=chain)
+
+    def followed_by(self, response: Mapping[str, Any], inputs: int, values: Mapping[str, bytes]) -> Change:
+        """Stores a response with these `values`. The first `inputs` items of its turn were its input."""
+        responses, link = self.sessions.responses, replace(self.link, inputs=inputs)
+        family = self.chain.family if self.chain else family_of(self.owner, link)
+        values = {**values, "family": family.encode(), "owner": self.owner.encode()}
+        return responses.change(responses.folder(self.owner, response["id"]), response, link, values)

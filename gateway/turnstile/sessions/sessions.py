@@ -1,0 +1,47 @@
+"""Everything that is kept in one store."""
+
+from collections.abc import Hashable, Sequence
+
+from turnstile.sessions.cache import Cache
+from turnstile.sessions.conversations import Conversations
+from turnstile.sessions.entries import Entry
+from turnstile.sessions.notebook import Notebook
+from turnstile.sessions.repeats import Repeats
+from turnstile.sessions.responses import Responses
+from turnstile.sessions.room import Room
+from turnstile.sessions.stores import Store
+from turnstile.settings import Settings
+
+
+class Sessions:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        # A note that is only in memory cannot be read again, so nothing else may crowd it out.
+        self._unstored = Cache(settings.store_cache_size // 4)
+        self._cache = Cache(settings.store_cache_size - settings.store_cache_size // 4)
+        self.store = store
+        self.settings = settings
+        self.conversations = Conversations(store, settings, self._cache)
+        self.responses = Responses(store, settings, self._cache)
+        self.repeats = Repeats(store, settings)
+        self.room = Room(store)
+
+    def notebook(
+        self,
+        entries: Sequence[Entry] | None = None,
+        *,
+        reading: Hashable = None,
+        owner: str = "",
+        private: bool = False,
+    ) -> Notebook:
+        """The notes of these stored turns or, without any, of transcripts that clients resend."""
+        known = None if entries is None else {entry.note.key: entry.note for entry in entries if entry.note}
+        return Notebook(
+            self.store,
+            self._cache,
+            self.settings.store_ttl,
+            known,
+            reading=reading,
+            owner=owner,
+            unstored=self._unstored,
+            private=private,
+        )
