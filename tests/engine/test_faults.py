@@ -59,9 +59,13 @@ class Trial:
     def folders(self, prefix):
         async def read(store):
             names = {name async for page in store.scan(prefix) for name in page}
-            return await asyncio.gather(*map(store.read_folder, names))
+            return {name: folder for name in names if (folder := await store.read_folder(name))}
 
         return self.on_the_store(read)
+
+    def folder_of(self, conversation):
+        folders = self.folders("conversation:")
+        return next(name for name in folders if conversation.encode() in folders[name]["head"])
 
     def messages(self, conversation):
         items = self.client.conversations.items.list(conversation, order="asc", limit=100)
@@ -217,10 +221,10 @@ def test_through_every_fault_each_acknowledged_turn_stands_once_and_no_refused_o
     # From the store itself, because no client has the id of a copy, or of what it was not told of.
     conversations = {
         (made := json.loads(folder["head"])["id"]): trial.messages(made)
-        for folder in trial.folders("conversation:")
+        for folder in trial.folders("conversation:").values()
         if b" turn " in folder["turn:0"]
     }
-    responses = [json.loads(folder["response"]) for folder in trial.folders("response:")]
+    responses = [json.loads(folder["response"]) for folder in trial.folders("response:").values()]
     finished = [response for response in responses if response["status"] == "completed"]
     as_responses = Counter(
         response["output"][0]["content"][0]["text"].removeprefix(REPLY) for response in finished
@@ -319,10 +323,10 @@ def test_with_a_key_a_commit_that_stays_unknown_may_be_sent_again(trial):
 @on_the_network
 def test_a_lock_that_is_taken_too_late_is_not_left_behind(trial, delay):
     turn = new_turn(trial, "chat")
-    fault = trial.proxy.inject(on=LOCK, **{delay: FOREVER})
+    fault = trial.proxy.inject(on=f"lease:{trial.folder_of(turn.conversation)}".encode(), **{delay: FOREVER})
     take(trial.server.openai(), turn)
     trial.proxy.heal()
-    assert fault.hits == 1
+    assert (fault.hits, turn.outcome) == (1, REFUSED)
     time.sleep(0.1)  # For a late request to land.
     eventually(lambda: trial.is_free(turn.conversation))
 

@@ -43,7 +43,7 @@ class Background:
         expect = self._as_announced("response", "link")
         if outdated and await self._store.read(list(expect)) != list(expect.values()):
             raise Overtaken("The response was deleted, or given up for lost, while it ran.")
-        return Write([self.lease.release], expect) + await self._tracking(running=False)
+        return Write([self.lease.leaving()], expect) + await self._tracking(running=False)
 
     async def fail(self, response: Mapping[str, Any]) -> None:
         """Let whoever polls it learn why."""

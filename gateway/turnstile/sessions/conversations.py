@@ -358,7 +358,7 @@ class Conversations:
                 raise Overtaken("The lock on this conversation expired, so the turn was not stored.")
             proof = standing
         write = self._changing(loaded.owner, change, replace(now.head, **counts), now.stored)
-        return write + Write([lease.release], proof)
+        return write + Write([lease.leaving()], proof)
 
     def _changing(self, owner: str, change: Change, head: Head, before: bytes | None) -> Write:
         place, stored = (change.folder, "head"), encode(asdict(head))

@@ -30,7 +30,7 @@ class Lease:
         self._ttl = ttl
         self._essential = essential
         self._token = uuid4().bytes
-        self._held = self._taken_back = False
+        self._held = self._leaving = self._taken_back = False
 
     @property
     def proof(self) -> dict[Place, bytes | None]:
@@ -39,8 +39,15 @@ class Lease:
 
     @property
     def release(self) -> Change:
-        """Gives the lease up as part of a write, after which the holder calls `forget`."""
         return Change(self.place[0], clear=True)
+
+    def leaving(self) -> Change:
+        """Gives the lease up as part of a write, after which the holder calls `forget`.
+
+        That write may land long before its answer comes. So from now on, a lease that is gone stays gone.
+        """
+        self._leaving = True
+        return self.release
 
     @property
     def is_held_here(self) -> bool:
@@ -152,7 +159,7 @@ class _Keeper:
             due = self.held.pop(lease)
             if holder in (None, lease._token):
                 self.held[lease] = due
-            if holder is None:
+            if holder is None and not lease._leaving:
                 lease._taken_back = True
                 await lease._claim(essential=True)
         elif lease in self._abandoned and holder == lease._token:

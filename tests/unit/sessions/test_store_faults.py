@@ -12,6 +12,7 @@ from tests.support.processes import free_port
 from tests.support.proxy import FOREVER
 from tests.support.rigs import RIGS, ValkeyNode
 from turnstile.errors import StartError, StoreFull, Unavailable, Unsettled
+from turnstile.sessions.leases import Lease
 from turnstile.sessions.stores import Change, open_store
 
 pytestmark = pytest.mark.anyio
@@ -105,6 +106,24 @@ async def test_of_writes_queued_for_a_silent_store_only_those_that_were_sent_are
         refused = [folder for folder, error in zip(folders, errors, strict=True) if error is Unavailable]
         assert 100 < len(refused) < 200
         assert not any(await at_last(lambda: store.read([(folder, PLACE[1]) for folder in refused])))
+
+
+@on("valkey")
+async def test_a_lease_that_is_gone_is_taken_back_unless_its_holders_own_write_gave_it_up(rig):
+    async with opened(rig.url, timeout=10) as store:
+        leaving, lapsing = leases = [Lease(store, subject, HOUR) for subject in ("leaving", "lapsing")]
+        assert all([await lease.take() for lease in leases])
+        await store.write([leaving.leaving()])  # Its holder has yet to learn that this has landed.
+
+        async def taken_back():
+            return await store.read([lapsing.place]) != [None]
+
+        for _ in range(2):  # By the second time, the keeper has been through all the leases.
+            await store.write([lapsing.release])
+            await at_last(taken_back)
+        assert await store.read([leaving.place]) == [None]
+        for lease in leases:
+            await lease.give_up()
 
 
 @on_the_network
