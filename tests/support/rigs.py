@@ -130,10 +130,15 @@ class ValkeyRig(Rig):
         finally:
             self.proxy.target = self.primary.port
 
-    def strand_the_replica(self):
+    @contextmanager
+    def replica_stranded(self):
         """It goes on answering reads, but hears of no more writes."""
         self.replica.admin.config_set("masterauth", "mistaken")
         self.primary.admin.client_kill_filter(_type="replica")
+        try:
+            yield
+        finally:
+            self.replica.admin.config_set("masterauth", "")
 
     @contextmanager
     def split(self):
@@ -204,7 +209,7 @@ class PostgresRig(Rig):
         """A planned switch: the primary hands over all its WAL as it stops, and comes back as the standby."""
         old, new = self.primary, self.replica
         eventually(lambda: old.sql("SELECT state FROM pg_stat_replication") == "streaming")
-        old.configure(primary_conninfo=f"host=127.0.0.1 port={new.port} user=postgres")
+        _follow(old, new)
         old.process.send_signal(signal.SIGINT)
         old.process.wait()
         new.promote()
@@ -215,8 +220,13 @@ class PostgresRig(Rig):
         finally:
             self.proxy.target = self.primary.port
 
-    def strand_the_replica(self):
+    @contextmanager
+    def replica_stranded(self):
         self.replica.configure(primary_conninfo="")
+        try:
+            yield
+        finally:
+            _follow(self.replica, self.primary)
 
     @contextmanager
     def split(self):
@@ -235,6 +245,10 @@ class PostgresRig(Rig):
 
     def _restarted(self, server):
         return self.enter_context(Postgres(server.data.parent, server.port))
+
+
+def _follow(standby, primary):
+    standby.configure(primary_conninfo=f"host=127.0.0.1 port={primary.port} user=postgres")
 
 
 def _tables_in(folder):

@@ -4,7 +4,8 @@ import asyncio
 import math
 import random
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import cache
 
 import pytest
 
@@ -32,10 +33,17 @@ def on(*kinds):
 on_the_network = on(*(kind for kind in RIGS if kind != "sqlite"))
 
 
+@pytest.fixture(scope="module")
+def rig_of(tmp_path_factory):
+    with ExitStack() as running:
+        yield cache(lambda kind: running.enter_context(RIGS[kind](tmp_path_factory.mktemp(kind))))
+
+
 @pytest.fixture(params=RIGS)
-def rig(request, tmp_path):
-    with RIGS[request.param](tmp_path) as started:
-        yield started
+def rig(request, rig_of):
+    yield (shared := rig_of(request.param))
+    if shared.proxy:
+        shared.proxy.heal()
 
 
 @asynccontextmanager
@@ -98,7 +106,7 @@ async def test_a_write_that_could_not_be_sent_is_refused_for_certain(rig):
 
 @on_the_network
 async def test_of_writes_queued_for_a_silent_store_only_those_that_were_sent_are_unsettled(rig):
-    folders = [f"queued:{number}" for number in range(200)]
+    folders = [f"refused:{number}" for number in range(200)]
     async with opened(rig.url) as store:
         rig.proxy.inject(times=math.inf, answer_delay=FOREVER)
         errors = await asyncio.gather(*(error_of(store.write([put(MARK, folder)])) for folder in folders))
@@ -174,12 +182,12 @@ async def test_after_a_failover_reads_and_writes_both_move_to_the_new_primary(ri
             if first == "too early":
                 await asyncio.gather(*(store.read([PLACE]) for _ in range(20)), return_exceptions=True)
         await asyncio.sleep(0.1)  # For the client to see which of its connections have closed.
-        rig.strand_the_replica()
-        async with opened(rig.url, timeout=10) as other:
-            await other.write([put(b"after")])
-        if first == "write":
-            assert await store.write([put(b"after")], {PLACE: b"after"})
-        assert await asyncio.gather(*(store.read([PLACE]) for _ in range(20))) == [[b"after"]] * 20
+        with rig.replica_stranded():
+            async with opened(rig.url, timeout=10) as other:
+                await other.write([put(b"after")])
+            if first == "write":
+                assert await store.write([put(b"after")], {PLACE: b"after"})
+            assert await asyncio.gather(*(store.read([PLACE]) for _ in range(20))) == [[b"after"]] * 20
         assert all(await asyncio.gather(*(store.write([put(MARK)]) for _ in range(20))))
 
 
