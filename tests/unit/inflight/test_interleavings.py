@@ -49,7 +49,7 @@ class Turns(RuleBasedStateMachine):
         self.conversation = self.world.conversation()
         self.world.store.holding = True
         self.requests, self.others, self.endings = [], [], {}
-        self.left_while_committing, self.unreleased = set(), set()
+        self.left_while_loading, self.left_while_committing, self.unreleased = set(), set(), set()
         self.before = counted("turnstile_endings_total"), counted("turnstile_aborts_total")
         self.complaints = Complaints()
         logging.getLogger("turnstile").addHandler(self.complaints)
@@ -116,6 +116,8 @@ class Turns(RuleBasedStateMachine):
         request = self.pick(index)
         if request.turn.choices and not request.turn.unfinished:
             self.left_while_committing.add(request)
+        if request.turn.id is None:
+            self.left_while_loading.add(request)
         self.world.do(request.left.set)
 
     @rule(seconds=st.sampled_from([1, 60]))
@@ -137,7 +139,7 @@ class Turns(RuleBasedStateMachine):
     @precondition(lambda self: self.live() and not self.world.gateway.inflight.draining)
     @rule(seconds=st.sampled_from([0, 30]))
     def shut_down(self, seconds):
-        self.others.append(self.world.start(self.world.gateway.inflight.drain(seconds)))
+        self.others.append(self.world.start(self.world.gateway.inflight.drain(seconds, 30)))
 
     @invariant()
     def an_ending_never_changes_and_frees_the_engine(self):
@@ -185,6 +187,7 @@ class Turns(RuleBasedStateMachine):
 
     def check_the_store(self):
         world, sessions = self.world, self.world.gateway.sessions
+        world.store.holding = False
         texts, items = world.texts(self.conversation), world.items(self.conversation)
         history = dict(zip(texts[::2], zip(texts[1::2], items[1::2], strict=True), strict=True))
         assert len(texts) == 2 * len(history)
@@ -193,13 +196,15 @@ class Turns(RuleBasedStateMachine):
             storage, response, told = request.turn.options.storage, None, request.text
             folders.append(sessions.responses.folder(OWNER, request.question))
             with suppress(NotFound):
-                response = world.run(sessions.responses.get(OWNER, request.question))
+                response = world.finish(sessions.responses.get(OWNER, request.question))
             if storage.background and request.status == 200:
                 told = response.get("text")  # Its client learns the outcome by polling.
                 assert response == request.turn.response or told is None
             assert request.status or request.left.is_set()
             if told is None and request.left.is_set() and request in self.left_while_committing:
                 continue  # It was told nothing, and the write may have landed or not.
+            if request in self.left_while_loading and request.turn.aborted is not Cause.DISCONNECT:
+                continue  # The same, as it had been cut, and so went to its commit before anyone looked.
             assert (response or {}).get("text") == (told if storage.store else None)
             text, item = history.get(request.question, (None, None))
             assert text == (told if storage.conversation and not storage.read_only else None)

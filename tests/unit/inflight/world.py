@@ -122,6 +122,13 @@ class World:
         self.loop.now += seconds
         self.do(lambda: None)
 
+    def finish(self, work):
+        """Run it to its end, letting as much time pass as it needs."""
+        task = self.start(work)
+        while not task.done():
+            self.wait(1)
+        return task.result()
+
     def conversation(self):
         return self.run(self.gateway.sessions.conversations.create(OWNER, {}, [])).id
 
