@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 from tests.conftest import FLAGS
 from tests.support.apis import CHATS, PATHS
-from tests.support.server import BIN, FORKED, Server
+from tests.support.server import BIN, FORKED, KEY, NEW_KEY, Server
 
 SETTINGS = """
 stop: FULL STOP
@@ -42,6 +44,7 @@ def tuned(tmp_path_factory):
         *(*FLAGS, "--reasoning-parser", "qwen3"),
         command=(BIN / "vllm", "serve"),
         VLLM_PLUGINS="turnstile",
+        TURNSTILE_ROTATED_KEYS=json.dumps({NEW_KEY: KEY}),
         TURNSTILE_CONFIG=folder / "settings.yaml",
         **FORKED,
     ) as started:

@@ -18,6 +18,7 @@ BIN = Path(sys.executable).parent
 
 NAME = "model"
 KEY, OTHER_KEY = "key-of-one-owner", "key-of-another"
+NEW_KEY = "key-that-may-replace-the-first"
 SCRIPTED = ["--worker-cls", "tests.support.puppet.Puppet", "--load-format", "dummy"]
 FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 """Halves a start. It is safe only with the scripted worker, which multiplies no matrices."""
@@ -53,8 +54,9 @@ class Server(Process):
         (folder / "puppet.jsonl").touch()
         served = [model] if model else [write_checkpoint(folder / "checkpoint"), *SCRIPTED]
         address = ["--host", "127.0.0.1", "--port", self.port]
+        keys = ["--api-key", KEY, OTHER_KEY, NEW_KEY]
         super().__init__(
-            [*command, *served, *address, "--served-model-name", NAME, "--api-key", KEY, OTHER_KEY, *flags],
+            [*command, *served, *address, "--served-model-name", NAME, *keys, *flags],
             folder / "server.log",
             environment(folder, **variables),
         )

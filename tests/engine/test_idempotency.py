@@ -1,0 +1,148 @@
+"""`Idempotency-Key`: a repeat gets the first one's result, and stores nothing more."""
+
+from uuid import uuid4
+
+import openai
+import pytest
+
+from tests.support.apis import ask, ask_later, post, user
+from tests.support.live import Running
+from tests.support.processes import eventually
+from tests.support.prompts import END, TOOLS
+from tests.support.script import say
+from tests.support.server import NAME, OTHER_KEY
+
+CALL = '<tool_call>\n{"name": "look", "arguments": {"word": "owl"}}\n</tool_call>'
+
+
+@pytest.fixture
+def client(server):
+    return server.openai()
+
+
+@pytest.fixture
+def conversation(client):
+    return client.conversations.create().id
+
+
+@pytest.fixture
+def key():
+    return {"Idempotency-Key": uuid4().hex}
+
+
+def count(client, conversation):
+    return len(client.conversations.items.list(conversation).data)
+
+
+@pytest.mark.parametrize(
+    ("api", "fields"), [("chat", {}), ("responses", {}), ("responses", {"store": False})], ids=str
+)
+def test_a_repeated_turn_is_neither_generated_nor_stored_again(
+    server, client, conversation, key, stream, api, fields
+):
+    script = say("An", " owl", "#")
+    fields = {"conversation": conversation, "stream": stream, "headers": key, "stop": "#", **fields}
+    first, repeat = (ask(server, api, script, **fields) for _ in range(2))
+    assert (first.text, first.stop) == ("An owl", "#")
+    for name in ("id", "text", "finish", "stop", "tokens"):
+        assert getattr(repeat, name) == getattr(first, name)
+    assert stream or repeat.events == first.events
+    assert (len(server.events(script, "start")), count(client, conversation)) == (1, 2)
+    assert post(server, api, script, **fields).headers["Idempotent-Replayed"] == "true"
+
+
+def test_the_sdks_stream_helpers_put_a_replayed_call_together(client, conversation, key):
+    def twice(stream, final, **fields):
+        results = []
+        for _ in range(2):
+            with stream(model=NAME, extra_headers=key, **fields) as events:
+                results.append(getattr(events, final)())
+        return results
+
+    client = client.copy(_extra_kwargs={"_strict_response_validation": False})
+    body = {"vllm_xargs": say("Well.", CALL, END), "conversation": conversation}
+    first, repeat = twice(
+        client.chat.completions.stream,
+        "get_final_completion",
+        messages=[user("Look.")],
+        tools=TOOLS,
+        logprobs=True,
+        extra_body=body,
+    )
+    assert first.choices[0].message.tool_calls[0].function.arguments == '{"word": "owl"}'
+    assert repeat.choices[0].message.tool_calls == first.choices[0].message.tool_calls
+    assert repeat.choices[0].message.content == first.choices[0].message.content
+    assert repeat.choices[0].logprobs.content == first.choices[0].logprobs.content
+
+    key["Idempotency-Key"] += "+"
+    tools = [{"type": "function", **TOOLS[0]["function"]}]
+    first, repeat = twice(
+        client.responses.stream, "get_final_response", input="Look.", tools=tools, extra_body=body
+    )
+    assert [item.type for item in first.output] == ["message", "function_call"]
+    assert repeat == first
+
+
+def test_a_repeat_waits_for_the_first(server, client, conversation, key):
+    first = Running(server, conversation=conversation, headers=key)
+    first.entry()
+    repeat = ask_later(server, "chat", first.script, conversation=conversation, headers=key, max_tokens=7000)
+    first.entry(tokens=30)
+    assert not repeat.done()
+    assert first.cancel().text == repeat.result().text
+    assert count(client, conversation) == 2
+
+
+def test_a_repeated_background_request_gets_the_same_response_as_it_now_stands(server, client, key):
+    def create():
+        body = {"vllm_xargs": script}
+        return client.responses.create(
+            model=NAME, input="Hi", background=True, extra_headers=key, extra_body=body
+        )
+
+    script = say("Hello", END)
+    first = create()
+    eventually(lambda: client.responses.retrieve(first.id).status == "completed")
+    assert create() == client.responses.retrieve(first.id)
+    assert len(server.events(script, "start")) == 1
+
+
+def test_a_conversation_and_its_items_are_created_once(client, key):
+    first, repeat = (client.conversations.create(items=[user("A")], extra_headers=key) for _ in range(2))
+    assert repeat == first
+    key["Idempotency-Key"] += "+"
+    added, again = (
+        client.conversations.items.create(first.id, items=[user("B")], extra_headers=key) for _ in range(2)
+    )
+    assert (again.data, count(client, first.id)) == (added.data, 2)
+
+
+def test_a_request_that_failed_leaves_its_key_free(server, conversation, key):
+    fields = {"conversation": conversation, "headers": key}
+    assert post(server, "chat", say(END), temperature=-1, **fields).status_code == 400
+    assert ask(server, "chat", say("Hi", END), **fields).text == "Hi"
+
+
+def test_a_key_is_for_one_request_of_one_owner(server, client, key):
+    script = say("Hi", END)
+    first = ask(server, "responses", script, headers=key)
+    refused = post(server, "responses", script, headers=key, max_tokens=9)
+    assert (refused.status_code, "different request" in refused.text) == (422, True)
+    other = ask(server, "responses", script, headers=key | {"Authorization": f"Bearer {OTHER_KEY}"})
+    assert other.id != first.id
+    assert post(server, "responses", script, headers=key | {"Authorization": "Bearer no"}).status_code == 401
+    assert post(server, "responses", script, headers={"Idempotency-Key": "k" * 256}).status_code == 400
+
+
+def test_a_request_that_stores_nothing_is_served_each_time(server, key):
+    assert [ask(server, "chat", say(text, END), headers=key).text for text in "AB"] == ["A", "B"]
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_repeat_does_not_bring_back_what_was_deleted(server, client, conversation, key, api):
+    script, fields = say("Secret", END), {"conversation": conversation, "headers": key}
+    ask(server, api, script, **fields)
+    reply = client.conversations.items.list(conversation).data[0]
+    client.conversations.items.delete(reply.id, conversation_id=conversation)
+    refused = post(server, api, script, **fields)
+    assert (refused.status_code, count(client, conversation)) == (openai.NotFoundError.status_code, 1)

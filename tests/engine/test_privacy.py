@@ -1,0 +1,90 @@
+"""Who can list a conversation, and what is left in the store of what was deleted or never stored."""
+
+import sqlite3
+from array import array
+from contextlib import closing
+from uuid import uuid4
+
+import openai
+import pytest
+
+from tests.support.apis import ask, assistant, post, user
+from tests.support.live import ENDLESS, live
+from tests.support.processes import eventually
+from tests.support.prompts import END, SAMPLED, next_turn, prompt_for
+from tests.support.script import ids, say
+from tests.support.server import NEW_KEY
+
+
+@pytest.fixture
+def secret():
+    return uuid4().hex
+
+
+def is_stored(server, text):
+    with closing(sqlite3.connect(server.folder / "turnstile/store.db")) as db:
+        forms = text.encode(), array("I", ids(text)).tobytes()
+        query = "SELECT count(*) FROM entries WHERE instr(value, ?) OR instr(value, ?)"
+        return db.execute(query, forms).fetchone()[0] > 0
+
+
+def test_an_owner_lists_its_own_conversations_newest_first(tuned):
+    def listed(**query):
+        page = tuned.http.get("/v1/conversations", params=query, headers=tenant).raise_for_status().json()
+        return page["data"], page["has_more"]
+
+    tenant = {"X-Tenant": uuid4().hex}
+    assert listed() == ([], False)
+    made = [
+        tuned.http.post("/v1/conversations", json={"metadata": {"n": n}}, headers=tenant).json()
+        for n in "ABC"
+    ]
+    foreign = tuned.openai().conversations.create().id
+    assert listed(limit=2) == ([made[2], made[1]], True)
+    assert listed(limit=2, after=made[1]["id"]) == ([made[0]], False)
+    assert listed(order="asc") == (made, False)
+    assert tuned.http.get("/v1/conversations", params={"after": foreign}, headers=tenant).status_code == 404
+
+
+def test_a_key_that_replaces_another_has_its_conversations(server, tuned):
+    created = tuned.openai().conversations.create()
+    assert tuned.openai(NEW_KEY).conversations.retrieve(created.id) == created
+    with pytest.raises(openai.NotFoundError):  # This server has not been told of the rotation.
+        server.openai(NEW_KEY).conversations.retrieve(server.openai().conversations.create().id)
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize("store", [False, None])
+def test_under_sampled_store_false_writes_nothing_and_still_keeps_the_ids(server, secret, api, store):
+    fields = {"history": SAMPLED, "store": store}
+    first = prompt_for(server, [user(secret)], api, "hel", "lo", END, **fields)
+    second = prompt_for(server, [user(secret), assistant("hello"), user("R")], api, END, **fields)
+    assert second == first + ids("hel", "lo") + next_turn("R")
+    assert is_stored(server, secret) is (store is None)
+
+
+def test_a_deleted_item_is_in_no_later_turns_ids(server, secret):
+    client = server.openai()
+    conversation = client.conversations.create(items=[user(secret)]).id
+    for text in "ABC":
+        fields = {"conversation": conversation, "history": SAMPLED, "instructions": f"The time is {text}."}
+        ask(server, "responses", say("hel", "lo", END), messages=[user(text)], **fields)
+    first = client.conversations.items.list(conversation, order="asc").data[0]
+    client.conversations.items.delete(first.id, conversation_id=conversation)
+    assert not is_stored(server, secret)
+
+
+def test_deleting_a_conversation_deletes_its_running_background_response(server, secret):
+    client = server.openai()
+    conversation = client.conversations.create().id
+    fields = {"conversation": conversation, "background": True, "headers": {"X-Request-Id": secret[:8]}}
+    running = post(
+        server, "responses", say(step_ms=20), messages=[user(secret)], max_tokens=ENDLESS, **fields
+    )
+    assert is_stored(server, secret)
+    client.conversations.delete(conversation)
+    with pytest.raises(openai.NotFoundError):
+        client.responses.input_items.list(running.json()["id"])
+    server.http.post(f"/v1/requests/{secret[:8]}/cancel")
+    eventually(lambda: not live(server, secret[:8]))
+    assert not is_stored(server, secret)
