@@ -24,7 +24,7 @@ def valkey(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replicas(tmp_path_factory, valkey):
-    settings = {"TURNSTILE_STORE": valkey.url, "TURNSTILE_LOCK_TIME": "3s"}
+    settings = {"TURNSTILE_STORE": valkey.url, "TURNSTILE_LOCK_TIME": "3s", "TURNSTILE_COMMIT_TIME": "1s"}
     servers = [Server(tmp_path_factory.mktemp("replica"), **settings, **FORKED) for _ in range(2)]
     try:
         yield [server.ready() for server in servers]

@@ -21,12 +21,13 @@ from typing import Any
 from turnstile.errors import NotFound, Refusal
 from turnstile.sessions.cache import Cache
 from turnstile.sessions.codec import decode, encode
+from turnstile.sessions.deletion import deletion_of, without_copies
 from turnstile.sessions.entries import CACHE_SIZE, Entry, check_size
 from turnstile.sessions.families import Link, family_of
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
 from turnstile.sessions.listing import Listing, Position, conversation_folder, new_position, position_in
-from turnstile.sessions.repeats import Claim, Result, without_result
+from turnstile.sessions.repeats import Claim, Result
 from turnstile.sessions.stores import Change, Store
 from turnstile.sessions.writes import Overtaken, Write, settle
 from turnstile.settings import Settings
@@ -204,7 +205,7 @@ class Conversations:
             folders = [folder, conversation.family, *decode(background or b"[]")]
             changes = [
                 *(Change(gone, clear=True) for gone in folders),
-                *_without_copies(conversation.entries),
+                *without_copies(conversation.entries),
                 self._listing.removing(owner, conversation.head.position),
             ]
             expect = {(folder, "head"): conversation.stored, (folder, "background"): background}
@@ -281,46 +282,19 @@ class Conversations:
             lease.forget()
 
     async def delete_item(self, owner: str, conversation_id: str, item_id: str) -> Head:
-        """Also deletes the copies of the item, and the notes from there on, whose ids spell it out."""
         async with self._editing(owner, conversation_id, to_delete=True) as (conversation, lease):
-            folder, entries = conversation.folder, conversation.entries
-            rewritten = _without_item(entries, item_id)
-            first = min(rewritten)
-            change = Change(
-                folder,
-                remove=[f"{kind}:{n}" for n in range(first, len(entries)) for kind in ("note", "ids")],
-                put={f"turn:{n}": entry for n, entry in rewritten.items()},
-                essential=True,
-            )
-            later = [entry for n, entry in enumerate(entries) if n > first and n not in rewritten]
-            size = sum(entry.total for entry in entries[:first]) + sum(map(len, rewritten.values()))
-            size += sum(entry.total - entry.noted for entry in later)
-            derived = [
-                Change(conversation.family, clear=True),
-                *_without_copies([entries[n] for n in rewritten]),
-                *await self._without_notes(
-                    [entry.response for entry in later if entry.response and entry.note]
-                ),
-            ]
-            # Not the next number, which a write that a failover has lost may have used.
-            edition = secrets.randbits(48)
+            deletion = await deletion_of(item_id, conversation.folder, conversation.entries, self._store)
+            derived = Write([Change(conversation.family, clear=True)]) + deletion.derived
+            # The edition is not the next number, which a write that a failover has lost may have used.
+            counts = {"size": deletion.size, "edition": secrets.randbits(48)}
 
             async def plan(outdated: bool) -> Write:
-                write = await self._locked(conversation, lease, change, outdated, size=size, edition=edition)
-                return Write(derived, witness={(folder, f"turn:{first}"): rewritten[first]}) + write
+                return derived + await self._locked(conversation, lease, deletion.change, outdated, **counts)
 
             await settle(self._store, plan)
             lease.forget()
-            self._cache.pop(folder, None)
+            self._cache.pop(conversation.folder, None)
             return conversation.head
-
-    async def _without_notes(self, responses: Sequence[str]) -> list[Change]:
-        links = await self._store.read([(folder, "link") for folder in responses]) if responses else []
-        return [
-            Change(folder, remove=[f"{kind}:{decode(link)['version']}" for kind in ("note", "ids")])
-            for folder, link in zip(responses, links, strict=True)
-            if link
-        ]
 
     async def tracking(self, conversation: Conversation, response: str, *, running: bool) -> Write:
         """Until a background response is an entry, this is how it is deleted with the conversation."""
@@ -366,22 +340,3 @@ class Conversations:
         return Write(
             [change, *self._listing.renewing(owner, head.position)], {place: before}, {place: stored}
         )
-
-
-def _without_item(entries: Sequence[Entry], item_id: str) -> dict[int, bytes]:
-    """The entries that hold the item, by their numbers, as they are without it."""
-    rewritten, gone = {}, {item_id}
-    for n, entry in reversed(list(enumerate(entries))):
-        if len(kept := [item for item in entry.items if item["id"] not in gone]) < len(entry.items):
-            rewritten[n] = Entry.encode(kept)
-            gone.update(entry.replaces)  # A cut reply that this one replaced spells the item out too.
-    if not rewritten:
-        raise NotFound("item")
-    return rewritten
-
-
-def _without_copies(entries: Sequence[Entry]) -> list[Change]:
-    return [
-        *(Change(entry.response, clear=True) for entry in entries if entry.response),
-        *(without_result(entry.repeat) for entry in entries if entry.repeat),
-    ]
