@@ -68,7 +68,7 @@ async def test_the_size_limit_counts_all_that_a_history_has_stored(store, way):
 @pytest.mark.parametrize("length", [5, 5000])
 async def test_the_caches_take_no_more_memory_than_they_are_given(store, length):
     size, writer, conversations = 2**20, Sessions(store, Settings()), []
-    for number in range(30):
+    for _ in range(30):
         messages = [{"role": "user", "content": prose(n, length)} for n in range(100 if length < 100 else 20)]
         conversations.append((await writer.conversations.create(OWNER, {}, from_messages(messages))).id)
     tracemalloc.start()
