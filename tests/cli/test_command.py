@@ -12,7 +12,9 @@ from tests.support.server import BIN, KEY
 REMOTE = pytest.mark.parametrize("command", ["audit", "chat"])
 
 
-@pytest.mark.parametrize("words", [[], ["serve"], ["inspect"], ["audit"], ["chat"]], ids=str)
+@pytest.mark.parametrize(
+    "words", [[], ["serve"], ["inspect"], ["audit"], ["chat"], ["store"], ["store", "copy"]], ids=str
+)
 def test_help_imports_nothing_heavy(words):
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     ran = subprocess.run(
@@ -25,7 +27,7 @@ def test_help_imports_nothing_heavy(words):
 
 
 def test_no_command_lists_the_commands(turnstile):
-    assert {"serve", "inspect", "audit", "chat"} <= set(turnstile().out.split())
+    assert {"serve", "inspect", "audit", "chat", "store"} <= set(turnstile().out.split())
 
 
 @pytest.mark.parametrize(

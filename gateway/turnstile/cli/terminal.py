@@ -1,6 +1,11 @@
-"""Printing text that a model, a checkpoint or a server wrote."""
+"""Showing progress, and printing text that a model, a checkpoint or a server wrote."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.segment import Segment, Segments
 from rich.table import Table
 
@@ -18,6 +23,27 @@ def table(*headings: str) -> Table:
     for heading in headings:
         made.add_column(heading, overflow="fold")
     return made
+
+
+def shows_progress() -> bool:
+    return sys.stderr.isatty()
+
+
+@contextmanager
+def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error. Gives a function to call with each number of steps that is done."""
+    with Progress(
+        label,
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console(stderr=True),
+        transient=True,
+        redirect_stdout=False,  # The command's result may be going there.
+        disable=not shows_progress(),
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.advance(task, done)
 
 
 def write(console: Console, text: str, style: str) -> None:

@@ -1,7 +1,6 @@
 """`turnstile store`: count, back up, restore, move and erase what is stored."""
 
-from collections.abc import Coroutine
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -24,13 +23,9 @@ _Store = Annotated[
 _Owner = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", callback=_not_empty, help="Only this owner's: an API key, or an owner header's value."
+        metavar="NAME", callback=_not_empty, help="One owner: an API key, a header's value or a hash."
     ),
 ]
-_Replace = Annotated[
-    bool, typer.Option("--replace", help="Also update what is there already, unless it has moved on there.")
-]
-_Yes = Annotated[bool, typer.Option("--yes", help="Do not ask before erasing.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -52,7 +47,7 @@ def _stats(
     """Count conversations and responses, and show how full the store is."""
     from turnstile.cli.store import actions
 
-    _run(actions.stats(store, owner, sizes=sizes, as_json=as_json))
+    actions.stats(store, owner, sizes=sizes, as_json=as_json)
 
 
 @app.command("export")
@@ -63,17 +58,20 @@ def _export(
     force: Annotated[bool, typer.Option("--force", help="Replace FILE, once the export is whole.")] = False,
 ) -> None:
     """Write what is stored to a file of JSON Lines."""
+    if "://" in file:
+        raise typer.BadParameter("FILE is a URL; a store is named with --store.")
     from turnstile.cli.store import actions
 
-    _run(actions.export(store, owner, file, force=force))
+    actions.export(store, owner, file, force=force)
 
 
 @app.command("import")
 def _import(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="An export, or - for standard input.")],
+    file: Annotated[
+        typer.FileBinaryRead, typer.Argument(metavar="FILE", help="An export, or - for standard input.")
+    ],
     store: _Store = None,
     owner: _Owner = None,
-    replace: _Replace = False,
     keep_expiry: Annotated[
         bool, typer.Option("--keep-expiry", help="Count the time since the export against each lifetime.")
     ] = False,
@@ -84,7 +82,7 @@ def _import(
     """
     from turnstile.cli.store import actions
 
-    _run(actions.import_(store, owner, file, replace=replace, keep_expiry=keep_expiry))
+    actions.import_(store, owner, file, keep_expiry=keep_expiry)
 
 
 @app.command("copy")
@@ -94,16 +92,11 @@ def _copy(
         str, typer.Argument(metavar="DESTINATION", help="The URL of the store to add to.")
     ],
     owner: _Owner = None,
-    replace: _Replace = False,
-    prune: Annotated[
-        bool, typer.Option("--prune", help="Then erase from DESTINATION what SOURCE lacks.")
-    ] = False,
-    yes: _Yes = False,
 ) -> None:
     """Add what one store holds to another."""
     from turnstile.cli.store import actions
 
-    _run(actions.copy(source, destination, owner, replace=replace, prune=prune, yes=yes))
+    actions.copy(source, destination, owner)
 
 
 @app.command("erase")
@@ -112,17 +105,11 @@ def _erase(
     store: _Store = None,
     owner: _Owner = None,
     everything: Annotated[bool, typer.Option("--all", help="Erase what every owner has stored.")] = False,
-    yes: _Yes = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
 ) -> None:
     """Delete all that one owner has stored, or everything."""
     if everything == (owner is not None):
         context.fail("Give either --owner or --all.")
     from turnstile.cli.store import actions
 
-    _run(actions.erase(store, owner, yes=yes))
-
-
-def _run(action: Coroutine[Any, Any, None]) -> None:
-    import asyncio
-
-    asyncio.run(action)
+    actions.erase(store, owner, yes=yes)

@@ -1,123 +1,196 @@
-"""What each command does, step by step."""
+"""What each command does. Only `stats` uses standard output, where an export may be going."""
 
 import asyncio
 import json
+import os
+import sys
 import time
-from collections.abc import AsyncIterator, Collection
-from dataclasses import replace as with_fields
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, ParamSpec, TypeVar
+
+import typer
+from rich.filesize import decimal
 
 from turnstile import settings
+from turnstile.cli import terminal
 from turnstile.cli.errors import Failure
-from turnstile.cli.store import archive, files, progress, report, walk
-from turnstile.cli.store.connection import connect
-from turnstile.cli.store.erasure import Erasure
-from turnstile.cli.store.folders import Folder, Tally, counted, in_words
-from turnstile.cli.store.pruning import Pruning
-from turnstile.cli.store.selection import Selection
-from turnstile.cli.store.stats import measure
-from turnstile.cli.store.transfer import Transfer
+from turnstile.cli.store import archive
+from turnstile.cli.store.connection import Connection, connect
+from turnstile.cli.store.folders import GROUPS, Folder, Selection, Tally
+from turnstile.cli.store.names import Names
+from turnstile.cli.store.transfer import Outcome, transfer
+from turnstile.cli.store.walk import Walk
 from turnstile.sessions.owners import candidates
+from turnstile.sessions.stores import Change
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_ERASED_AT_ONCE = 200
+
+_SKIPPED: dict[Outcome, str] = {
+    "same": "Skipped {} that it has already.",
+    "different": "Skipped {} that it has in another version, which it keeps.",
+    "expired": "Skipped {} that have expired.",
+}
 
 
+def _blocking(action: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T]:
+    return lambda *arguments, **options: asyncio.run(action(*arguments, **options))
+
+
+@_blocking
 async def stats(url: str | None, owner: str | None, *, sizes: bool, as_json: bool) -> None:
-    async with connect(_or_the_servers(url)) as store:
-        found = await measure(store, Selection(_owners(owner)), with_sizes=sizes)
+    counts, totals = Tally(dict.fromkeys(GROUPS, 0)), Tally(dict.fromkeys(GROUPS, 0))
+    async with connect(url) as store:
+        walk = Walk(store, _selection(owner), "Reading")
+        async for folder in walk.contents() if sizes else walk.outlines():
+            counts[folder.group] += 1
+            totals[folder.group] += folder.size
+        usage = await store.usage()
     if as_json:
-        print(json.dumps(found.public, indent=2))
-    else:
-        report.show_stats(found)
+        whole = {"store": store.location, "size": usage.size, "capacity": usage.capacity}
+        print(json.dumps(whole | {"counts": counts, "sizes": totals if sizes else None}, indent=2))
+        return
+    table = terminal.table("", "count", "size" if sizes else "")
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for group in GROUPS:
+        table.add_row(group, f"{counts[group]:,}", decimal(totals[group]) if sizes else "")
+    capacity = f" of {decimal(usage.capacity)}" if usage.capacity else ""
+    print(f"The store at {store.location} takes {decimal(usage.size)}{capacity}.\n")
+    terminal.console().print(table)
 
 
+@_blocking
 async def export(url: str | None, owner: str | None, name: str, *, force: bool) -> None:
-    tally = Tally()
-    async with connect(_or_the_servers(url)) as store:
-        if files.are_one(name, store.location):
-            raise Failure(f"The file {name} is the store itself.")
-        with files.writing(name, overwrite=force) as file:
-            writer = archive.Writer(file)
-            async for folder in walk.contents(store, Selection(_owners(owner)), "Exporting"):
-                writer.add(folder)
-                tally[folder.group] += 1
-            writer.finish()
-    report.say(f"Exported {in_words(tally)} from the store at {store.location}.")
+    async with connect(url) as store:
+        if name != "-":
+            _check_target(Path(name), Path(store.location), force)
+        tally = await archive.write(Walk(store, _selection(owner), "Exporting").contents(), name)
+    _say(f"Exported {_in_words(tally)} from the store at {store.location}.")
 
 
-async def import_(url: str | None, owner: str | None, name: str, *, replace: bool, keep_expiry: bool) -> None:
-    with files.reading(name) as (file, label):
-        total = None
-        if name != files.STANDARD and file.seekable():
-            total = await _check(archive.Reader(file, label))
-            file.seek(0)
-        reader = archive.Reader(file, label)
-        async with connect(_or_the_servers(url), create=True) as store:
-            transfer = Transfer(store, replace=replace)
-            await transfer.run(_restored(reader, Selection(_owners(owner)), total, keep_expiry))
-    report.show_transfer(transfer.tallies, store.location, replace=replace)
+def _check_target(file: Path, store: Path, force: bool) -> None:
+    if not os.access(file, os.F_OK):
+        return
+    if not file.is_file():
+        raise Failure(f"{file} is not an ordinary file; name one, or - for standard output.")
+    if file.resolve() == store.resolve():
+        raise Failure(f"The file {file} is the store itself.")
+    if not force:
+        raise Failure(f"The file {file} exists; give --force to replace it.")
 
 
-async def _check(reader: archive.Reader) -> int:
+def import_(url: str | None, owner: str | None, file: IO[bytes], *, keep_expiry: bool) -> None:
+    total = _check(file) if file.seekable() else None
+    reader, selection = archive.Reader(file), _selection(owner)
+    age = max(0, time.time() - reader.exported_at.timestamp()) if keep_expiry else 0
+
+    async def folders() -> AsyncIterator[Folder]:
+        with terminal.progress("Importing", total) as advance:
+            for folder in reader:
+                if selection is None or selection.takes(folder.name, folder.values):
+                    yield replace(folder, ttl=folder.ttl - age)
+                advance(1)
+
+    asyncio.run(_add(folders(), url))
+
+
+def _check(file: IO[bytes]) -> int:
     """Read a file through before anything is stored, and count its folders."""
     total = 0
-    with progress.bar("Checking", None) as advance:
-        for _ in reader:
+    with terminal.progress("Checking", None) as advance:
+        for _ in archive.Reader(file):
             total += 1
             advance(1)
-            await asyncio.sleep(0)  # Ctrl-C takes effect only where a task waits.
+    file.seek(0)
     return total
 
 
-async def _restored(
-    reader: archive.Reader, selection: Selection, total: int | None, keep_expiry: bool
-) -> AsyncIterator[Folder]:
-    with progress.bar("Importing", total) as advance:
-        for folder in reader:
-            if selection.takes(folder.name, folder.values):
-                age = max(0, time.time() - reader.exported_at.timestamp()) if keep_expiry else 0
-                yield with_fields(folder, ttl=folder.ttl - age)
-            advance(1)
+@_blocking
+async def copy(source_url: str, destination_url: str, owner: str | None) -> None:
+    async with connect(source_url) as source:
+        await _add(Walk(source, _selection(owner), "Copying").contents(), destination_url)
 
 
-async def copy(
-    source_url: str, destination_url: str, owner: str | None, *, replace: bool, prune: bool, yes: bool
-) -> None:
-    owners = _owners(owner)
-    async with connect(source_url) as source, connect(destination_url, create=True) as destination:
-        if source_url == destination_url or files.are_one(source.location, destination.location):
-            raise Failure("The source and the destination are the same store.")
-        transfer, pruning = Transfer(destination, replace=replace), Pruning(Selection(owners))
-        folders = walk.contents(source, Selection(owners), "Copying")
-        await transfer.run(pruning.noting(folders) if prune else folders)
-        report.show_transfer(transfer.tallies, destination.location, replace=replace)
-        if prune:
-            erasure = Erasure()
-            await erasure.mark(pruning.surplus(destination))
-            report.say(f"Found {in_words(erasure.tally)} there that the source does not have.")
-            if not yes:
-                erasure.confirm()
-            await pruning.trim(source, destination)
-            await erasure.run(destination)
-            report.say("Erased them." if erasure.tally else "There is nothing to erase.")
+async def _add(folders: AsyncIterator[Folder], url: str | None) -> None:
+    async with connect(url, create=True) as store:
+        tallies = await transfer(folders, store)
+    _say(f"Added {_in_words(tallies.get('added', Tally()))} to the store at {store.location}.")
+    for outcome, sentence in _SKIPPED.items():
+        if outcome in tallies:
+            _say(sentence.format(_in_words(tallies[outcome])))
 
 
-async def erase(url: str | None, owner: str | None, *, yes: bool) -> None:
-    selection, erasure = Selection(_owners(owner), with_ownerless_notes=True), Erasure()
-    async with connect(_or_the_servers(url)) as store:
-        await erasure.mark(walk.outlines(store, selection, "Searching"))
-        report.say(f"Found {in_words(erasure.tally)} in the store at {store.location}.")
-        if selection.ownerless_notes:
-            report.say(
-                f"That includes {counted(selection.ownerless_notes, 'note')} from the first release, which "
-                "name no owner and may spell out this one's prompts. They are only a cache."
-            )
-        if not yes:
-            erasure.confirm()
-        await erasure.run(store)  # Even for nothing, to finish the sweep of a run that was interrupted.
-    report.say("Erased them." if erasure.tally else "There is nothing to erase.")
+def erase(url: str | None, owner: str | None, *, yes: bool) -> None:
+    """The search is made again after the question, since the answer may be long in coming."""
+    if not yes:
+        if not _preview(url, owner):
+            return
+        try:
+            typer.confirm("Erase them for good?", abort=True, err=True)
+        except typer.Abort:
+            raise Failure("Nothing was erased; answer y, or give --yes.") from None
+    _erase(url, owner)
 
 
-def _or_the_servers(url: str | None) -> str:
-    return settings.load().store if url is None else url
+@_blocking
+async def _preview(url: str | None, owner: str | None) -> Tally:
+    async with connect(url) as store:
+        _, tally, words = await _search(store, owner)
+    _say(f"Found {words}")
+    return tally
 
 
-def _owners(name: str | None) -> Collection[str] | None:
-    return None if name is None else candidates(name, settings.load())
+@_blocking
+async def _erase(url: str | None, owner: str | None) -> None:
+    async with connect(url) as store:
+        names, tally, words = await _search(store, owner)
+        with terminal.progress("Erasing", tally.total()) as advance:
+            # Pointers were found last, and go first. If an interruption left one without its target,
+            # nobody could tell whose it was.
+            for batch in names.last_first(_ERASED_AT_ONCE):
+                await store.write([Change(name, clear=True) for name in batch])
+                advance(len(batch))
+        await store.sweep()
+    _say(f"Erased {words}")
+
+
+async def _search(store: Connection, owner: str | None) -> tuple[Names, Tally, str]:
+    """What is to be erased, and the end of a sentence that says so."""
+    names, tally, selection = Names(), Tally(), _selection(owner, with_ownerless_notes=True)
+    async for folder in Walk(store, selection, "Searching").outlines():
+        names.add(folder.name)
+        tally[folder.group] += 1
+    words = f"{_in_words(tally)} in the store at {store.location}."
+    if selection and selection.ownerless_notes:
+        words += (
+            f"\nThat includes {_counted(selection.ownerless_notes, 'note')} from the first release. "
+            "Such notes name no owner, and may spell out this one's prompts."
+        )
+    return names, tally, words
+
+
+def _selection(owner: str | None, *, with_ownerless_notes: bool = False) -> Selection | None:
+    if owner is None:
+        return None
+    return Selection(candidates(owner, settings.load()), with_ownerless_notes=with_ownerless_notes)
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def _in_words(tally: Tally) -> str:
+    conversations, responses, other = (tally[group] for group in GROUPS)
+    return (
+        f"{_counted(conversations, 'conversation')}, {_counted(responses, 'response')} "
+        f"and {_counted(other, 'other record')}"
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

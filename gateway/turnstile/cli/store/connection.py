@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
+from turnstile import settings
 from turnstile.cli.errors import Failure, sentence
 from turnstile.errors import StoreFull, Unavailable
 from turnstile.sessions.stores import Change, Place, Store, open_store
 from turnstile.sessions.stores.base import Usage, described
+from turnstile.sessions.stores.postgres import PostgresStore
 from turnstile.sessions.stores.sqlite import SqliteStore
 
 _TIMEOUT = 60.0
@@ -29,11 +31,15 @@ class Connection:
             async for page in self._store.scan(prefix):
                 yield page
 
-    async def read(self, places: Sequence[Place]) -> dict[Place, bytes]:
-        """The values of those places that have one."""
+    async def read(self, places: Sequence[Place]) -> dict[str, dict[str, bytes]]:
+        """The values of those places that have one, by folder."""
         with self._reaching():
             values = await self._store.read(places) if places else []
-        return {place: value for place, value in zip(places, values, strict=True) if value is not None}
+        found: dict[str, dict[str, bytes]] = {}
+        for (folder, name), value in zip(places, values, strict=True):
+            if value is not None:
+                found.setdefault(folder, {})[name] = value
+        return found
 
     async def read_folders(self, names: Sequence[str]) -> AsyncIterator[tuple[str, dict[str, bytes]]]:
         """Each name with its values. Only a few are held at a time, as one folder can be very large."""
@@ -48,15 +54,15 @@ class Connection:
         self, changes: Sequence[Change], expect: Mapping[Place, bytes | None] | None = None
     ) -> bool:
         with self._reaching():
-            return not changes or await self._store.write(changes, expect)
+            return await self._store.write(changes, expect)
 
     async def usage(self) -> Usage:
         with self._reaching():
             return await self._store.usage()
 
     async def sweep(self) -> None:
-        """SQLite's files hold deleted text until this is done."""
-        if isinstance(self._store, SqliteStore):
+        """A database keeps what has expired, and SQLite's files what was deleted, until this is done."""
+        if isinstance(self._store, SqliteStore | PostgresStore):
             with self._reaching():
                 await self._store.sweep()
 
@@ -72,7 +78,9 @@ class Connection:
 
 
 @asynccontextmanager
-async def connect(url: str, *, create: bool = False) -> AsyncIterator[Connection]:
+async def connect(url: str | None, *, create: bool = False) -> AsyncIterator[Connection]:
+    """With no `url`, to the store that a server would use."""
+    url = settings.load().store if url is None else url
     if url == "none":
         raise Failure("The setting store is none, so nothing is stored; name a store with --store.")
     if not re.match(r"sqlite:///.|(valkey|redis)s?://|postgres(ql)?://", url):

@@ -1,29 +1,35 @@
-"""What these commands know of the layout that `turnstile.sessions` writes."""
+"""All that these commands know of the layout that `turnstile.sessions` writes."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-POINTERS = "reply:"
-"""How the folders begin that only point at a note in another folder."""
-
-SHARED = ("family", "listing")
-"""The kinds of folder that hold values of several responses or conversations."""
+from turnstile.cli.store.names import Names
+from turnstile.sessions.codec import decode, folder_of
 
 CENSUS = "census"
 """What servers have worked out about the store as a whole. They work it out again if it is gone."""
 
-EDITION = "edition"
-"""The value in a family by which a server knows that its cached copy of a chain is current."""
+CLUES = {"conversation": "head", "response": "response", "reply": "newest"}
+"""For each kind of folder that may have no `owner`, the value that tells whose it is."""
 
-_TRANSIENT = re.compile(f"lease:.*|cancels|cancel_.*|probe|{CENSUS}")
+_TRANSIENT = re.compile(f"lease:.*|cancels|cancel_.*|probe|room|{CENSUS}")
 
 Group = Literal["conversations", "responses", "other"]
 Tally = Counter[Group]
 
 GROUPS: tuple[Group, ...] = ("conversations", "responses", "other")
+
+
+def kind_of(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def is_data(name: str) -> bool:
+    """The other folders mean something only to the servers that are running on this store."""
+    return not _TRANSIENT.fullmatch(name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,33 +48,48 @@ class Folder:
         return sum(map(len, self.values.values()))
 
     @property
-    def is_gap(self) -> bool:
-        """Whether it is what a deleted response leaves, to keep its chain together."""
-        return self.kind == "response" and "gap" in self.values
-
-    @property
     def group(self) -> Group:
         if self.kind == "conversation":
             return "conversations"
-        return "responses" if self.kind == "response" and not self.is_gap else "other"
+        return "responses" if self.kind == "response" and "gap" not in self.values else "other"
+
+    @property
+    def ancestors(self) -> list[str]:
+        """The folders of the nearest responses that this one follows."""
+        link = self.kind == "response" and (self.values.get("link") or self.values.get("gap"))
+        return [folder for folder, _ in decode(link)["ancestors"]] if link else []
 
 
-def kind_of(name: str) -> str:
-    return name.partition(":")[0]
+class Selection:
+    """The folders of some owners, in one pass over a store or a file.
 
+    Most folders have an `owner`. A conversation does not, nor does a response of the first release, but
+    each is named by a hash of its owner and its id, so a given owner can be tested. A `reply` pointer
+    belongs to the owner of the folder that it points at, and so has to come after that.
+    """
 
-def is_data(name: str) -> bool:
-    """The other folders mean something only to the servers that are running on this store."""
-    return not _TRANSIENT.fullmatch(name)
+    def __init__(self, owners: Collection[str], *, with_ownerless_notes: bool = False) -> None:
+        self.ownerless_notes = 0
+        """How many it has taken of the first release's notes of unstored turns, which name nobody."""
+        self._owners = owners
+        self._with_ownerless_notes = with_ownerless_notes
+        self._taken = Names()
 
-
-def in_words(tally: Tally) -> str:
-    conversations, responses, other = (tally[group] for group in GROUPS)
-    return (
-        f"{counted(conversations, 'conversation')}, {counted(responses, 'response')} "
-        f"and {counted(other, 'other record')}"
-    )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    def takes(self, name: str, values: Mapping[str, bytes]) -> bool:
+        """Of the values, it needs only the `owner`, or else the one in `CLUES`."""
+        kind = kind_of(name)
+        if "owner" in values:
+            taken = values["owner"].decode() in self._owners
+        elif kind == "note":
+            taken = self._with_ownerless_notes
+            self.ownerless_notes += taken
+        elif kind not in CLUES or CLUES[kind] not in values:
+            taken = False
+        elif kind == "reply":
+            taken = decode(values[CLUES[kind]])[0] in self._taken
+        else:
+            its_id = decode(values[CLUES[kind]])["id"]
+            taken = any(folder_of(kind, owner, its_id) == name for owner in self._owners)
+        if taken:
+            self._taken.add(name)
+        return taken

@@ -13,10 +13,10 @@ class Names:
         self._db.execute("CREATE TABLE names (name TEXT UNIQUE)")
         weakref.finalize(self, self._db.close)
 
-    def add(self, name: str) -> bool:
-        """Whether the name is new."""
+    def add(self, *names: str) -> bool:
+        """Whether any of them is new."""
         try:
-            return bool(self._db.execute("INSERT OR IGNORE INTO names VALUES (?)", (name,)).rowcount)
+            return self._db.executemany("INSERT OR IGNORE INTO names VALUES (?)", zip(names)).rowcount > 0
         except sqlite3.OperationalError as error:
             raise Failure(f"A temporary file cannot be written in TMPDIR: {sentence(error)}") from None
 
