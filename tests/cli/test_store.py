@@ -322,7 +322,7 @@ def test_an_export_taken_while_a_server_writes_is_consistent(command, new_store,
     with monkeypatch.context() as patch:
         patch.setattr(Connection, "scan", overtaken)
         for module in (sqlite, valkey_store):
-            patch.setattr(module, "PAGE", 16)
+            patch.setattr(module, "PAGE", 8)
         command("export", tmp_path / "backup.jsonl", "--store", source)
     command("import", tmp_path / "backup.jsonl", "--store", restored)
 
@@ -520,7 +520,8 @@ def test_stats_reads_the_servers_store_by_default(command, new_store, monkeypatc
     on(url, delete_response, None)
     stats = json.loads(command("stats", "--json", "--sizes").out)
     assert (stats["counts"]["conversations"], stats["counts"]["responses"]) == (2, 5)
-    assert sum(stats["counts"].values()) == len(stored := dump(url))
+    stored = dump(url)
+    assert sum(stats["counts"].values()) == len(stored)
     conversations = [values for name, values in stored.items() if name.startswith("conversation:")]
     assert stats["sizes"]["conversations"] == sum(len(v) for values in conversations for v in values.values())
     assert stats["size"] > 0

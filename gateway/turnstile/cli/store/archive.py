@@ -83,7 +83,9 @@ class Reader:
         number, count = 1, 0
         for number, line in lines:
             match _parsed(line):
-                case {"folder": str(), "crc32": found} as parsed if found == _checksum_of(parsed):
+                case {"folder": str(), "crc32": found} as parsed:
+                    if found != _checksum_of(parsed):
+                        raise self._fault(f"was edited or damaged at line {number}, whose checksum is wrong")
                     yield _folder_in(parsed)
                     count += 1
                 case {"turnstile": "end", "folders": int(written)}:
@@ -95,7 +97,7 @@ class Reader:
                 case None if not line.endswith(b"\n"):
                     raise self._fault(f"is cut short in line {number}")
                 case _:
-                    raise self._fault(f"is damaged at line {number}")
+                    raise self._fault(f"is damaged at line {number}, which is not a record of an export")
         raise self._fault(f"is cut short after line {number}")
 
     def _fault(self, what: str) -> Failure:
