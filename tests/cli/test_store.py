@@ -28,7 +28,8 @@ from turnstile.cli.store.connection import Connection
 from turnstile.errors import NotFound, Unavailable
 from turnstile.history.notes import Note, Sample
 from turnstile.sessions.items import from_messages, to_messages
-from turnstile.sessions.session import Session, Sessions, Storage
+from turnstile.sessions.session import Session, Storage
+from turnstile.sessions.sessions import Sessions
 from turnstile.sessions.stores import Change, open_store, sqlite
 from turnstile.sessions.stores import valkey as valkey_store
 from turnstile.sessions.stores.sqlite import SqliteStore
