@@ -72,7 +72,7 @@ def test_the_wheel_holds_the_three_packages_whole_and_nothing_else(distribution)
         path.relative_to(package.parent).as_posix()
         for package in PACKAGES
         for path in package.rglob("*")
-        if path.suffix in (".py", ".jinja", ".typed")
+        if path.suffix in (".py", ".jinja", ".sql", ".typed")
     }
     shipped = {str(path) for path in distribution.files if ".dist-info" not in str(path)}
     assert shipped == sources

@@ -71,7 +71,9 @@ def test_the_build_context_holds_what_is_copied_and_nothing_else():
 def test_the_steps_install_a_whole_gateway_and_leave_vllm_alone(image):
     assert "serve" in image.run("turnstile --help").stdout
     assert image.run("python3 -c 'import turnstile.api.install'").stderr == ""
+    assert image.run("python3 -c 'import asyncpg, redis'").stderr == ""
     assert (image.packages / "turnstile/templates/chatml.jinja").exists()
+    assert (image.packages / "turnstile/sessions/stores/postgres/schema.sql").exists()
     assert [path.name for path in image.packages.glob("vllm-*")] == ["vllm-0.dist-info"]
 
 

@@ -45,7 +45,8 @@ def run(command):
 class Postgres(Process):
     """Keeps its data in `folder`, and starts from what is there. Only the user postgres needs no password."""
 
-    def __init__(self, folder, port=None):
+    def __init__(self, folder, port=None, launcher=()):
+        """`launcher` is a command that runs the server, such as `unshare`."""
         self.port = port or free_port()
         self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
         self.data = folder / "postgres"
@@ -55,7 +56,8 @@ class Postgres(Process):
             run(unprivileged("initdb", *flags, self.data))
             (self.data / "postgresql.conf").write_text(_SETTINGS)
             (self.data / "pg_hba.conf").write_text(_ACCESS)
-        super().__init__(unprivileged("postgres", "-D", self.data, "-p", self.port), folder / "postgres.log")
+        command = unprivileged("postgres", "-D", self.data, "-p", self.port)
+        super().__init__([*launcher, *command], folder / "postgres.log")
         eventually(self._is_ready)
 
     def _is_ready(self):

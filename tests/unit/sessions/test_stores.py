@@ -1,6 +1,8 @@
 """One suite for all stores, and then what is particular to each."""
 
 import asyncio
+import os
+import random
 import sqlite3
 from contextlib import closing
 
@@ -11,10 +13,13 @@ from tests.support.processes import Valkey
 from turnstile.errors import StartError, Unavailable
 from turnstile.sessions.leases import Lease
 from turnstile.sessions.stores import Change, open_store
+from turnstile.sessions.stores.base import PAGE, SLACK
 
 pytestmark = pytest.mark.anyio
 
 HOUR = 3600
+PATIENT = 60
+"""A timeout that a busy machine does not reach."""
 
 
 def put(folder, ttl=HOUR, **values):
@@ -25,6 +30,18 @@ async def until_gone(store, folder):
     async with asyncio.timeout(30):
         while await store.read_folder(folder):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
+
+
+async def scanned(store, prefix=""):
+    return {folder: life async for page in store.scan(prefix) for folder, life in page.items()}
+
+
+@pytest.fixture
+async def replicas(url):
+    stores = await asyncio.gather(*(open_store(url, PATIENT) for _ in range(3)))
+    yield stores
+    for store in stores:
+        await store.close()
 
 
 async def test_values_are_put_removed_and_cleared(store):
@@ -57,6 +74,84 @@ async def test_a_folder_expires_unless_it_is_renewed_and_is_never_revived(store)
     await store.write([Change("idle", ttl=HOUR)])
     await store.write([put("idle", b=b"2")])
     assert [await store.read_folder(folder) for folder in ("renewed", "idle")] == [{"a": b"1"}, {"b": b"2"}]
+
+
+async def test_changes_to_one_folder_apply_in_order(store):
+    await store.write([put("f", a=b"0"), put("g", a=b"0")])
+    await store.write(
+        [
+            put("f", b=b"1", c=b"1"),
+            Change("f", remove=["a", "b"]),
+            put("f", a=b"2"),
+            put("g", b=b"1"),
+            Change("g", clear=True),
+            put("g", c=b"2"),
+        ]
+    )
+    assert [await store.read_folder(folder) for folder in "fg"] == [{"a": b"2", "c": b"1"}, {"c": b"2"}]
+
+
+async def test_a_value_may_be_tens_of_megabytes(replicas):
+    value = os.urandom(2**24) + b"owl " * 2**22
+    await replicas[0].write([put("f", a=value)])
+    assert await replicas[1].read([("f", "a")]) == [value]
+
+
+async def test_a_scan_gives_the_live_folders_with_a_prefix_and_their_time_left(store):
+    many = {f"a:{number}" for number in range(PAGE + 50)}
+    odd = ["a", "a;", "A:", "b%", "b_", "b*", "b\\", "b[x]", "bé", "b🦉"]
+    await store.write([*(put(folder, a=b"1") for folder in (*many, *odd)), put("a:expired", 0.01, a=b"1")])
+    await until_gone(store, "a:expired")
+    found = await scanned(store, "a:")
+    assert found.keys() == many
+    assert all(HOUR / 2 < life <= HOUR * SLACK + 1 for life in found.values())
+    assert (await scanned(store)).keys() == {*many, *odd}
+    assert [list(await scanned(store, prefix)) for prefix in odd[1:]] == [[prefix] for prefix in odd[1:]]
+
+
+async def test_one_write_renews_many_folders_and_shortens_no_life(store):
+    folders = [f"f{number}" for number in range(1000)]
+    await store.write([*(put(folder, a=b"1") for folder in folders), put("lasting", 9 * HOUR, a=b"1")])
+    await store.write([Change(folder, ttl=3 * HOUR) for folder in (*folders, "lasting", "absent")])
+    hours = {folder: round(life / HOUR) for folder, life in (await scanned(store)).items()}
+    assert hours == dict.fromkeys(folders, 3) | {"lasting": 9}
+
+
+async def test_usage_grows_with_what_is_stored(store):
+    before = await store.usage()
+    await store.write([put("f", a=os.urandom(2_000_000))])
+    after = await store.usage()
+    assert after.size - before.size > 1_500_000
+    assert after.capacity is None or after.capacity > after.size
+
+
+async def test_of_writes_that_each_expect_the_others_place_to_be_absent_one_is_made(replicas):
+    for turn in range(20):
+        folders = [f"{turn}:{number}" for number in range(len(replicas))]
+        writes = [
+            store.write([put(own, a=b"1")], {(other, "a"): None for other in folders if other != own})
+            for store, own in zip(replicas, folders, strict=True)
+        ]
+        assert sum(await asyncio.gather(*writes)) == 1
+
+
+async def test_conditional_writes_that_cross_lose_no_update(replicas):
+    """Each adds one to two counters and renews the others, in an order of its own."""
+    folders = [f"f{number}" for number in range(6)]
+
+    async def count(store, choose):
+        for turn in range(1, 9):
+            first, second, *others = choose.sample(folders, len(folders))
+            places, made = [(first, "n"), (second, "n")], False
+            while not made:
+                seen = dict(zip(places, await store.read(places), strict=True))
+                changes = [
+                    put(folder, n=b"%d" % (int(value or 0) + 1)) for (folder, _), value in seen.items()
+                ]
+                made = await store.write([*changes, *(Change(o, ttl=turn * HOUR) for o in others)], seen)
+
+    await asyncio.gather(*(count(store, random.Random(seed)) for seed, store in enumerate(replicas * 3)))
+    assert sum(map(int, await replicas[0].read([(folder, "n") for folder in folders]))) == 9 * 8 * 2
 
 
 async def test_of_many_processes_one_gets_a_lease(url):

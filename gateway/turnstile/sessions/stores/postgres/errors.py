@@ -9,7 +9,7 @@ import asyncpg
 
 from turnstile.errors import StartError
 from turnstile.sessions.stores.guard import Fault
-from turnstile.sessions.stores.postgres_url import Url
+from turnstile.sessions.stores.postgres.url import Url
 
 _LASTING_CLASSES = ("0A", "22", "28", "3D", "3F", "42", "55P02")
 """SQLSTATEs: an unsupported feature, a bad option, a failed login, no such database, schema or right."""
@@ -22,6 +22,8 @@ _LASTING_WORDS = re.compile(
 
 def fault_of(error: Exception) -> Fault | None:
     match error:
+        case asyncpg.InvalidAuthorizationSpecificationError():
+            return Fault.REFUSED
         # These end the connection or the call, which can happen after its commit.
         case (
             asyncpg.PostgresError(severity_en="FATAL" | "PANIC")

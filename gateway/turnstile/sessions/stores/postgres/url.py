@@ -1,7 +1,7 @@
 """A PostgreSQL URL. The driver reads its options; this reads its hosts and hides its password."""
 
 from collections import deque
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
 from turnstile.errors import StartError
 
@@ -16,23 +16,22 @@ class Url:
         user, at, hosts = authority.rpartition("@")
         self._head = f"{scheme}://{user.replace('@', '%40')}{at}"
         self._hosts = deque(hosts.split(","))
-        self._tail = rest.removeprefix(authority)
         try:
-            tail = urlsplit(self._tail)
-            self.options = parse_qs(tail.query, strict_parsing=True)
+            tail = urlsplit(rest.removeprefix(authority))
+            options = parse_qs(tail.query, strict_parsing=True)
             parts = [urlsplit(f"//{host}") for host in self._hosts]
             addresses = [(unquote(part.hostname or ""), part.port or _DEFAULT_PORT) for part in parts]
         except ValueError:
             raise unreadable() from None
-        if "@" in tail.path + tail.fragment + "".join(self.options):  # A password ended the host early.
+        if "@" in tail.path + tail.fragment + "".join(options):  # A password ended the host early.
             raise unreadable()
         self.location = f"{scheme}://{hosts}{tail.path}"
         self.addresses = [(host, port) for host, port in addresses if host and not host.startswith("/")]
         """The hosts that are reached by TCP."""
-
-    @property
-    def has_several_hosts(self) -> bool:
-        return len(self._hosts) > 1 or "," in "".join(self.options.get("host", []))
+        options.setdefault("application_name", ["turnstile"])
+        if "," in hosts + "".join(options.get("host", [])):
+            options.setdefault("target_session_attrs", ["read-write"])
+        self._tail = f"{tail.path}?{urlencode(options, doseq=True)}"
 
     def for_the_driver(self) -> str:
         return self._head + ",".join(self._hosts) + self._tail

@@ -1,4 +1,4 @@
-"""A shared store on disk: PostgreSQL. A read is one query, and a write is one call (see postgres.sql)."""
+"""The store itself. A read is one query, and a write is one call (see schema.sql)."""
 
 import asyncio
 import os
@@ -24,9 +24,9 @@ from turnstile.sessions.stores.base import (
     needs_room,
 )
 from turnstile.sessions.stores.guard import SPARE_CONNECTIONS, Call, Fault, Guard
-from turnstile.sessions.stores.postgres_errors import fault_of, is_lasting, strange_answer
-from turnstile.sessions.stores.postgres_pool import Pool
-from turnstile.sessions.stores.postgres_url import Url
+from turnstile.sessions.stores.postgres.errors import fault_of, is_lasting, strange_answer
+from turnstile.sessions.stores.postgres.pool import Pool
+from turnstile.sessions.stores.postgres.url import Url
 from turnstile.tasks import keep_running
 
 T = TypeVar("T")
@@ -87,9 +87,11 @@ class PostgresStore:
     async def _check_that_it_may_come_up(self, error: BaseException | None) -> None:
         if isinstance(error, StartError):
             raise error from None
-        for host, port in self._url.addresses:
-            if answer := await strange_answer(host, port, self._timeout):
-                raise cannot_work(self.location, ValueError(f"it is not PostgreSQL, and says {answer!r}"))
+        if not getattr(error, "severity", None):  # Only PostgreSQL's own errors have one.
+            for host, port in self._url.addresses:
+                if answer := await strange_answer(host, port, self._timeout):
+                    stranger = ValueError(f"it is not PostgreSQL, and says {answer!r}")
+                    raise cannot_work(self.location, stranger) from None
         if isinstance(error, Exception) and is_lasting(error, self._url):
             raise cannot_work(self.location, error) from None
 
@@ -103,7 +105,7 @@ class PostgresStore:
         if has_tables:
             check_format(await connection.fetchval("SELECT version FROM turnstile_format"), self.location)
         if not (has_tables and has_procedure):
-            await connection.execute(files(__package__).joinpath("postgres.sql").read_text())
+            await connection.execute(files(__package__).joinpath("schema.sql").read_text())
 
     async def _run(
         self, operation: Literal["read", "write"], work: Callable[[asyncpg.Connection, Call], Awaitable[T]]

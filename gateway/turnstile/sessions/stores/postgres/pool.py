@@ -5,14 +5,15 @@ hangs while the server is silent. This one cuts such a connection off, and never
 """
 
 import asyncio
+import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import asyncpg
 
-from turnstile.sessions.stores.postgres_url import Url, unreadable
+from turnstile.sessions.stores.postgres.url import Url, unreadable
 
 _CACHED_STATEMENTS = 16
 
@@ -27,8 +28,9 @@ class Pool:
         self._places = asyncio.Semaphore(size)
         self._idle: deque[tuple[asyncpg.Connection, float]] = deque()
         """Each with the time of its last use, the oldest first."""
-        self._lent = 0
-        self._returned = asyncio.Event()
+        self._busy = 0
+        """How many connections are lent, or are being made."""
+        self._less_busy = asyncio.Event()
         self._meeting = asyncio.Lock()
         self._met = self._closed = self._was_read_only = self._behind_a_pooler = False
 
@@ -39,19 +41,18 @@ class Pool:
                 await self._meet()
         async with self._places:
             connection = await self._take()
-            self._lent += 1
-            try:
-                yield connection
-            except BaseException:
-                connection.terminate()
-                raise
-            else:
-                self._idle.append((connection, time.monotonic()))
-            finally:
-                self._lent -= 1
-                self._returned.set()
-                if self._closed:
-                    self.close()
+            with self._counted():
+                try:
+                    yield connection
+                except asyncpg.PostgresError:  # The server answered, so the connection is not in mid-call.
+                    raise
+                except BaseException:
+                    connection.terminate()
+                    raise
+                finally:
+                    self._idle.append((connection, time.monotonic()))
+                    if self._closed:
+                        self.close()
 
     def check_role(self, connection: asyncpg.Connection) -> None:
         """A former primary goes on answering reads. The server reports its role with each answer."""
@@ -74,6 +75,7 @@ class Pool:
             backend = await connection.fetchval("SELECT pg_backend_pid()")
             self._behind_a_pooler = backend != connection.get_server_pid()
             self._was_read_only = _is_read_only(connection)
+            await connection.close()
             self._met = True
         finally:
             connection.terminate()
@@ -85,30 +87,33 @@ class Pool:
                 connection, _ = self._idle.pop()
                 if not connection.is_closed():
                     return connection
-            if crowded and self._lent:
-                self._returned.clear()
-                await self._returned.wait()
+            if crowded and self._busy:
+                self._less_busy.clear()
+                await self._less_busy.wait()
                 continue
             try:
-                # A pooler may give each call another session, which would not know a prepared statement.
-                return await self._connect(0 if self._behind_a_pooler else _CACHED_STATEMENTS)
+                with self._counted():
+                    # A pooler may give each call another session, which would not know our statements.
+                    return await self._connect(0 if self._behind_a_pooler else _CACHED_STATEMENTS)
             except asyncpg.TooManyConnectionsError:
-                if not (self._lent or self._idle):
+                if not (self._busy or self._idle):
                     raise
                 crowded = True  # That is only load, so make do with the connections that we have.
 
-    async def _connect(self, cached_statements: int) -> asyncpg.Connection:
-        url = self._url
-        must_choose = url.has_several_hosts and "target_session_attrs" not in url.options
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        self._busy += 1
         try:
+            yield
+        finally:
+            self._busy -= 1
+            self._less_busy.set()
+
+    async def _connect(self, cached_statements: int) -> asyncpg.Connection:
+        try:
+            # The guard keeps the time. The driver's own limit would count the event loop's lag.
             return await asyncpg.connect(
-                url.for_the_driver(),
-                timeout=None,  # The guard keeps the time. This would count the event loop's lag.
-                statement_cache_size=cached_statements,
-                target_session_attrs="read-write" if must_choose else None,
-                server_settings={}
-                if "application_name" in url.options
-                else {"application_name": "turnstile"},
+                self._url.for_the_driver(), timeout=math.inf, statement_cache_size=cached_statements
             )
         except (asyncpg.ClientConfigurationError, OSError):  # Some are ValueErrors too, and safe to show.
             raise
