@@ -5,6 +5,7 @@ servedModelName: ""
 # More flags of `vllm serve`, one word an entry: ["--max-model-len", "32768"].
 extraArgs: []
 # Turnstile's settings, as in its YAML file: {history: {tokens: sampled}, max_time: 10m}.
+# store, drain_time, commit_time and rotated_keys have values of their own below.
 settings: {}
 
 # No image is published. Build the Dockerfile, and name the result here.
@@ -14,16 +15,19 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# More than one needs store.valkey.
+# More than one needs a shared store: store.postgresql or store.valkey.
 replicaCount: 1
 
 # How long replies in flight may run on once their pod is told to stop. The preStop pause and the
 # grace period follow from it. A pod with nothing in flight does not wait.
 drainSeconds: 300
+# How long the server keeps trying to store a finished reply while the store is down. A pod that is
+# stopping waits for that too, so the grace period includes it.
+commitSeconds: 30
 # How long a pod may take to download and load the model before it is restarted.
 startupSeconds: 1800
-# With Valkey only; SQLite's one pod is stopped before the next starts. A surge needs a pod's worth of
-# spare GPUs. Without them, set maxSurge: 0 and maxUnavailable: 1.
+# With a shared store only; SQLite's one pod is stopped before the next starts. A surge needs a pod's
+# worth of spare GPUs. Without them, set maxSurge: 0 and maxUnavailable: 1.
 rollingUpdate:
   maxSurge: 1
   maxUnavailable: 0
@@ -32,7 +36,8 @@ gpu:
   # For each pod. Also the tensor parallel size, unless extraArgs gives a parallel size. 0 runs on CPU.
   count: 1
   resource: nvidia.com/gpu
-# CPU and memory. What /dev/shm holds counts against a memory limit.
+# CPU and memory. What /dev/shm holds counts against a memory limit, and so does each API process's
+# cache of conversations: settings.store_cache_size, 512 MiB by default.
 resources:
   requests:
     cpu: "2"
@@ -46,7 +51,7 @@ modelCache:
   existingClaim: "" # Or use this one.
   size: 100Gi
   storageClass: ""
-  accessMode: ReadWriteOnce # With Valkey, pods overlap, so a claim has to be ReadWriteMany.
+  accessMode: ReadWriteOnce # With a shared store, pods overlap, so a claim has to be ReadWriteMany.
 
 # For gated and private models.
 huggingFaceToken:
@@ -56,9 +61,44 @@ huggingFaceToken:
 apiKeys:
   existingSecret: ""
   keys: [api-key] # The entries of that Secret. Each holds one API key, and is one owner.
+  # Another entry of it, which holds {"NEW KEY": "OLD KEY"}. A new key owns its old key's conversations.
+  rotatedKeys: ""
 
-# Where conversations live: Valkey if one is named, and otherwise SQLite on a volume.
+# Where conversations live: PostgreSQL or Valkey if one is named, and otherwise SQLite on a volume.
 store:
+  postgresql: # Recommended for production. Set one of existingSecret, url and bundled.enabled.
+    existingSecret: "" # Holds postgresql://USER:PASSWORD@HOST:5432/DATABASE.
+    key: url
+    url: "" # For a URL with no password in it.
+    # One PostgreSQL pod on a volume, with no standby, no backups and no TLS.
+    bundled:
+      enabled: false
+      password: # Required. Any characters will do.
+        existingSecret: ""
+        key: password
+      image: postgres:18 # Another major version cannot open the volume.
+      size: 50Gi
+      storageClass: ""
+      port: 5432
+      settings: # As in postgresql.conf.
+        max_connections: 200 # Each API process uses up to 20.
+        shared_buffers: 256MB
+      resources:
+        requests:
+          cpu: 500m
+          memory: 1Gi
+      podSecurityContext: # 999 is the image's user postgres.
+        runAsNonRoot: true
+        runAsUser: 999
+        runAsGroup: 999
+        fsGroup: 999
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      priorityClassName: ""
+      nodeSelector: {}
+      tolerations: []
+      affinity: {}
   valkey:
     url: "" # valkey://HOST:6379, redis://..., or valkeys:// and rediss:// for TLS.
     existingSecret: "" # Instead of url, when the URL holds a password.
@@ -106,10 +146,11 @@ networkPolicy:
   enabled: false
   # The peers that may connect: name the ingress controller and Prometheus. Empty means this namespace.
   from: []
-  # Egress rules. Empty allows all; otherwise DNS is added, and Valkey and the model hub are up to you.
+  # Egress rules. Empty allows all; otherwise DNS and the bundled PostgreSQL are added, and any
+  # other store and the model hub are up to you.
   egress: []
 
-# Needs KEDA, store.valkey, and a Prometheus that scrapes the pods.
+# Needs KEDA, a shared store, and a Prometheus that scrapes the pods.
 autoscaling:
   enabled: false
   prometheusUrl: ""
@@ -133,6 +174,11 @@ monitoring:
     loopShare: 0.02 # Of replies.
     wastedShare: 0.2 # Of generated tokens.
     fallbackShare: 0.1 # Of prompts.
+    storeShare: 0.8 # Of the store's capacity.
+    # The capacity of a store that reports none, such as 200Gi: PostgreSQL, or Valkey with no maxmemory.
+    # For the bundled PostgreSQL, empty means the size of its volume.
+    storeCapacity: ""
+    storeSeconds: 0.25 # For the 95th percentile of reads, and of writes.
   # A ConfigMap for Grafana's sidecar.
   dashboard:
     enabled: false

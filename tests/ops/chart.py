@@ -12,12 +12,22 @@ from tempfile import TemporaryDirectory
 import httpx
 import yaml
 
+from tests.support.postgres import Postgres, unprivileged
 from tests.support.processes import Process, eventually, program
-from tests.support.server import BIN, KEY, ROOT, Server, environment
+from tests.support.server import BIN, KEY, ROOT, SCRIPTED, Server, environment
 
 CHART = ROOT / "helm" / "turnstile"
 EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(CHART.glob("examples/*.yaml"))}
 RELEASE, NAMESPACE = "turnstile", "llm"
+SERVER, DATABASE = "turnstile", "turnstile-postgresql"
+
+# A forked engine, and the model registry's cache that the other servers use, each save importing vLLM again.
+QUICK_START = {
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    "VLLM_CACHE_ROOT": str(Path("~/.cache/vllm").expanduser()),
+    "OMP_NUM_THREADS": 1,
+}
+FLAGS = [*SCRIPTED, "--kv-cache-memory-bytes", "32M"]  # Four servers run at once.
 
 
 def run(name, *arguments, given=None, kubeconfig=os.devnull, check=True):
@@ -48,9 +58,18 @@ class Manifests(list):
         (manifest,) = self.all(kind)
         return manifest
 
+    def of(self, name):
+        """Those of the server, `turnstile`, or those of the bundled database, `turnstile-postgresql`."""
+        return Manifests(m for m in self if m["metadata"]["labels"]["app.kubernetes.io/name"] == name)
+
+    @property
+    def template(self):
+        (workload,) = self.all("Deployment") or self.all("StatefulSet")
+        return workload["spec"]["template"]
+
     @property
     def pod(self):
-        return self.one("Deployment")["spec"]["template"]["spec"]
+        return self.template["spec"]
 
     @property
     def container(self):
@@ -79,6 +98,19 @@ class Manifests(list):
             variables[variable["name"]] = value
         return variables
 
+    def command(self, variables):
+        """The container's, with `$(NAME)` and `$$` expanded."""
+        return [
+            re.sub(r"\$\$|\$\((\w+)\)", lambda found: variables[found[1]] if found[1] else "$", word)
+            for word in self.container["command"] + self.container["args"]
+        ]
+
+
+def bundled(**own):
+    """The values that run the bundled PostgreSQL."""
+    own = {"enabled": True, "password": {"existingSecret": "postgresql"}} | own
+    return {"store": {"postgresql": {"bundled": own}}}
+
 
 def render(values, **how):
     return Manifests(filter(None, yaml.safe_load_all(template(values, **how).stdout)))
@@ -92,15 +124,17 @@ class Pod(Server):
         self.container = manifests.container
         self.grace = manifests.pod["terminationGracePeriodSeconds"]
         self.ports = {port["name"]: port["containerPort"] for port in self.container["ports"]}
-        self.port = self.ports[manifests.one("Service")["spec"]["ports"][0]["targetPort"]]
+        self.port = self.ports[manifests.of(SERVER).one("Service")["spec"]["ports"][0]["targetPort"]]
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
         (folder / "puppet.jsonl").touch()
         variables = manifests.mount(folder / "root", secrets)
-        name, *words = [
-            re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], word)
-            for word in self.container["command"] + self.container["args"]
-        ]
+        for service in manifests.of(DATABASE).all("Service"):  # In place of the cluster's DNS.
+            host = f"@{service['metadata']['name']}:{service['spec']['ports'][0]['port']}/"
+            port = manifests.of(DATABASE).container["ports"][0]["containerPort"]
+            assert host in variables["TURNSTILE_STORE"]
+            variables["TURNSTILE_STORE"] = variables["TURNSTILE_STORE"].replace(host, f"@127.0.0.1:{port}/")
+        name, *words = manifests.command(variables)
         assert "--host=127.0.0.1" in words
         Process.__init__(self, [BIN / name, *words], folder / "server.log", environment(folder, **variables))
 
@@ -123,3 +157,26 @@ class Pod(Server):
 
     def __enter__(self):
         return self
+
+
+class DatabasePod(Postgres):
+    """The bundled PostgreSQL's command and environment, on this machine's build of PostgreSQL."""
+
+    def __init__(self, folder, manifests, secrets):
+        program("postgres")
+        own = manifests.of(DATABASE)
+        self._probe = own.container["readinessProbe"]["exec"]["command"]
+        self._variables = {"PATH": os.environ["PATH"]} | own.mount(folder, secrets)
+        self.data = Path(self._variables["PGDATA"])
+        command = own.command(self._variables)
+        assert "--listen_addresses=127.0.0.1" in command
+        Process.__init__(self, unprivileged(*command), folder / "postgres.log", self._variables)
+        eventually(self._is_ready, 120)
+
+    def _is_ready(self):
+        assert self.process.poll() is None, self.log
+        return self.exec(*self._probe).returncode == 0
+
+    def exec(self, *command):
+        """As `kubectl exec` does."""
+        return subprocess.run(command, env=self._variables, capture_output=True, text=True)

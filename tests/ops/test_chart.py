@@ -5,16 +5,18 @@ import os
 
 import pytest
 
-from tests.ops.chart import CHART, EXAMPLES, render, run, template
+from tests.ops.chart import CHART, DATABASE, EXAMPLES, SERVER, bundled, render, run, template
 from turnstile import settings
 from turnstile_vllm.command import SHUTDOWN_MARGIN
 
 VALKEY = {"store": {"valkey": {"url": "valkey://valkey:6379"}}}
+POSTGRESQL = {"store": {"postgresql": {"url": "postgresql://database/turnstile"}}}
 SCALED = {"enabled": True, "prometheusUrl": "http://prometheus:9090"}
 SECRETS = {
-    "turnstile-keys": {"api-key": "one", "web": "two", "batch": "three"},
+    "turnstile-keys": {"api-key": "one", "web": "two", "batch": "three", "rotated": '{"one": "old"}'},
     "hugging-face": {"token": "hf_token"},
     "valkey": {"url": "valkeys://:password@valkey"},
+    "postgresql": {"url": "postgresql://user:password@database/turnstile", "password": "password"},
 }
 
 
@@ -28,13 +30,24 @@ def test_each_example_passes_helms_lint(example):
     ("values", "said"),
     [
         ({"model": ""}, "Name the model to serve"),
-        ({"replicaCount": 2}, "needs a Valkey URL"),
-        ({"autoscaling": SCALED}, "needs a Valkey URL"),
+        ({"replicaCount": 2}, "needs a shared store"),
+        ({"autoscaling": SCALED}, "needs a shared store"),
         (VALKEY | {"autoscaling": {"enabled": True}}, "set autoscaling.prometheusUrl"),
         (VALKEY | {"autoscaling": SCALED | {"minReplicas": 9}}, "is above autoscaling.maxReplicas"),
         (VALKEY | {"autoscaling": SCALED, "extraArgs": ["--disable-log-stats"]}, "turns off the metrics"),
         (VALKEY | {"modelCache": {"persistent": True}}, "needs modelCache.accessMode=ReadWriteMany"),
         ({"store": {"valkey": {"url": "redis://a", "existingSecret": "b"}}}, "not both"),
+        ({"store": VALKEY["store"] | POSTGRESQL["store"]}, "store.postgresql.url or store.valkey.url, not"),
+        ({"store": VALKEY["store"] | bundled()["store"]}, "or store.postgresql.bundled.enabled, not both"),
+        (bundled(password={}), "set store.postgresql.bundled.password.existingSecret"),
+        (bundled(image=None), "missing property 'image'"),
+        ({"store": {"postgresql": {"url": "valkey://valkey"}}}, "/store/postgresql/url"),
+        ({"apiKeys": {"rotatedKeys": "rotated"}}, "set apiKeys.existingSecret"),
+        ({"apiKeys": {"existingSecret": "a", "rotatedKeys": "api-key"}}, "also in apiKeys.keys"),
+        ({"apiKeys": {"existingSecret": "a", "rotatedKeys": '{"new": "old"}'}}, "/apiKeys/rotatedKeys"),
+        ({"settings": {"rotated_keys": {"new": "old"}}}, "Set apiKeys.rotatedKeys instead"),
+        ({"settings": {"commit_time": 90}}, "Set commitSeconds instead"),
+        ({"monitoring": {"alerts": {"storeCapacity": "200GB"}}}, "/monitoring/alerts/storeCapacity"),
         ({"httpRoute": {"enabled": True}}, "set httpRoute.parentRefs"),
         ({"extraArgs": ["--port", 9000]}, "Set port instead"),
         ({"extraArgs": ["--shutdown_timeout=0"]}, "Set drainSeconds instead"),
@@ -56,13 +69,45 @@ def test_values_that_cannot_work_are_refused_by_name(values, said):
     [
         ("single", "sqlite:///{root}/var/lib/turnstile/store.db", None),
         ("ingress", "valkey://valkey:6379", None),
-        ("production", SECRETS["valkey"]["url"], 300),
+        ("production", SECRETS["postgresql"]["url"], 300),
     ],
 )
 def test_the_gateway_reads_its_settings_from_the_pod(example, store, max_time, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", render(EXAMPLES[example]).mount(tmp_path, SECRETS))
     loaded = settings.load()
     assert (loaded.store, loaded.max_time, loaded.drain_time) == (store.format(root=tmp_path), max_time, 300)
+
+
+@pytest.mark.parametrize(
+    ("values", "setting", "expected"),
+    [
+        (POSTGRESQL, "store", "postgresql://database/turnstile"),
+        ({"store": {"valkey": {"existingSecret": "valkey"}}}, "store", SECRETS["valkey"]["url"]),
+        (
+            {"apiKeys": {"existingSecret": "turnstile-keys", "rotatedKeys": "rotated"}},
+            "rotated_keys",
+            {"one": "old"},
+        ),
+        (EXAMPLES["production"], "store_cache_size", 2**31),
+    ],
+)
+def test_a_value_reaches_its_setting(values, setting, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", render(values).mount(tmp_path, SECRETS))
+    assert getattr(settings.load(), setting) == expected
+
+
+@pytest.mark.parametrize("store", [{}, VALKEY["store"]])
+def test_an_upgrade_may_reuse_the_values_of_a_chart_that_had_no_postgresql(store):
+    """`--reuse-values` leaves out the newer defaults, and so does a null."""
+    values = {"store": store, "monitoring": {"alerts": {"enabled": True}}}
+    alerts = {"enabled": True} | dict.fromkeys(["storeShare", "storeCapacity", "storeSeconds"])
+    reused = {
+        "commitSeconds": None,
+        "apiKeys": {"rotatedKeys": None},
+        "store": store | {"postgresql": None},
+        "monitoring": {"alerts": alerts},
+    }
+    assert render(reused) == render(values)
 
 
 @pytest.mark.parametrize(
@@ -76,12 +121,16 @@ def test_keys_and_tokens_come_from_secrets(example, expected, tmp_path):
     assert expected.items() <= render(EXAMPLES[example]).mount(tmp_path, SECRETS).items()
 
 
-@pytest.mark.parametrize(("drain", "pause"), [(0, 5), (200, 10), (1_000_000, 15)])
-def test_the_grace_period_outlasts_the_pause_and_the_drain(drain, pause):
-    rendered = render({"drainSeconds": drain})
-    assert {"name": "TURNSTILE_DRAIN_TIME", "value": str(drain)} in rendered.container["env"]
+@pytest.mark.parametrize(("drain", "commit", "pause"), [(0, 0, 5), (200, 30, 10), (10**6, 10**6, 15)])
+def test_the_grace_period_outlasts_the_pause_the_drain_and_the_commits(
+    drain, commit, pause, tmp_path, monkeypatch
+):
+    rendered = render({"drainSeconds": drain, "commitSeconds": commit})
+    monkeypatch.setattr(os, "environ", rendered.mount(tmp_path, SECRETS))
+    loaded = settings.load()
+    assert (loaded.drain_time, loaded.commit_time) == (drain, commit)
     assert rendered.container["lifecycle"]["preStop"]["sleep"]["seconds"] == pause
-    assert rendered.pod["terminationGracePeriodSeconds"] > pause + drain + SHUTDOWN_MARGIN
+    assert rendered.pod["terminationGracePeriodSeconds"] > pause + drain + commit + SHUTDOWN_MARGIN
 
 
 @pytest.mark.parametrize(
@@ -111,6 +160,8 @@ def test_every_gpu_asked_for_is_used_unless_the_flags_say_how(count, extra, flag
             {"/var/lib/turnstile": "mine", "/home/vllm/.cache": "turnstile-cache"},
         ),
         (VALKEY, "RollingUpdate", [], {}),
+        (POSTGRESQL, "RollingUpdate", [], {}),
+        (bundled(), "RollingUpdate", ["turnstile-postgresql"], {}),
         (VALKEY | {"modelCache": {"existingClaim": "m"}}, "RollingUpdate", [], {"/home/vllm/.cache": "m"}),
     ],
 )
@@ -157,6 +208,34 @@ def test_every_selector_finds_its_own_release_and_no_other():
         }
 
     assert (selects(ours), selects(theirs)) == ({True}, {False})
+
+
+def test_the_server_and_the_bundled_database_are_never_selected_for_each_other():
+    rendered = render(EXAMPLES["production"] | bundled())
+    server, database = rendered.of(SERVER), rendered.of(DATABASE)
+
+    def selected(labels):
+        parts = (SERVER, DATABASE)
+        return [n for n in parts if labels.items() <= rendered.of(n).template["metadata"]["labels"].items()]
+
+    for name, own in ((SERVER, server), (DATABASE, database)):
+        assert selected(own.one("Service")["spec"]["selector"]) == [name]
+        assert selected(own.one("NetworkPolicy")["spec"]["podSelector"]["matchLabels"]) == [name]
+    assert selected(server.one("PodDisruptionBudget")["spec"]["selector"]["matchLabels"]) == [SERVER]
+    monitored = server.one("ServiceMonitor")["spec"]["selector"]["matchLabels"]
+    assert not monitored.items() <= database.one("Service")["metadata"]["labels"].items()
+
+    (way_in,) = database.one("NetworkPolicy")["spec"]["ingress"]
+    (way_out,) = [rule for rule in server.one("NetworkPolicy")["spec"]["egress"] if "to" in rule]
+    assert way_in["ports"] == way_out["ports"] == [{"port": 5432}]
+    peers = [selected(peer["podSelector"]["matchLabels"]) for peer in way_in["from"] + way_out["to"]]
+    assert peers == [[SERVER], [DATABASE]]
+
+
+def test_long_names_give_each_release_a_database_that_kubernetes_can_name():
+    releases = [render(bundled(), release="a" * 50 + end) for end in "bc"]
+    names = {rendered.one("StatefulSet")["metadata"]["name"] for rendered in releases}
+    assert [len(name) <= 52 for name in names] == [True, True]
 
 
 def test_the_autoscaler_alone_sets_the_number_of_replicas():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ops.chart import EXAMPLES, RELEASE
+from tests.ops.chart import DATABASE, EXAMPLES, RELEASE, bundled
 
 LEAST = {"model": "org/model"}
 SCHEDULED = LEAST | {
@@ -63,3 +63,20 @@ def test_moving_to_valkey_and_back_keeps_the_sqlite_volume(cluster):
     assert state() == (1, "Recreate")
     cluster.helm(namespace, "uninstall", RELEASE)
     assert (volume()["uid"], volume().get("deletionTimestamp")) == (first, None)
+
+
+def test_the_bundled_database_is_admitted_and_its_volume_outlives_the_release(cluster):
+    namespace = cluster.namespace()
+    watched = LEAST | {"monitoring": {"alerts": {"enabled": True}}, "networkPolicy": {"enabled": True}}
+    placed = bundled(nodeSelector={"pool": "cpu"}, storageClass="fast")
+    assert "no alert will fire" not in cluster.deploy("install", namespace, watched | placed).stdout
+    pod = cluster.get(namespace, "statefulset", DATABASE)["spec"]["template"]["spec"]
+    assert pod["nodeSelector"] == {"pool": "cpu"}
+    metadata = {"name": "pod", "namespace": namespace}
+    cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod})
+
+    external = {"store": {"postgresql": {"existingSecret": "postgresql"}}}
+    assert "no alert will fire" in cluster.deploy("upgrade", namespace, watched | external).stdout
+    cluster.helm(namespace, "uninstall", RELEASE)
+    volume = cluster.get(namespace, "pvc", pod["volumes"][0]["persistentVolumeClaim"]["claimName"])
+    assert (volume["spec"]["storageClassName"], volume["metadata"].get("deletionTimestamp")) == ("fast", None)

@@ -8,7 +8,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from tests.ops.chart import CHART, EXAMPLES, NAMESPACE, RELEASE, render, run
+from tests.ops.chart import CHART, EXAMPLES, NAMESPACE, RELEASE, bundled, render, run
 from tests.ops.traffic import read_until, streaming
 from tests.support.apis import ask
 from tests.support.processes import Process, eventually, free_port, program
@@ -23,13 +23,6 @@ OURS = {"namespace": NAMESPACE, "job": RELEASE}
 @pytest.fixture(scope="module")
 def rendered():
     return render(EXAMPLES["production"])
-
-
-@pytest.fixture(scope="module")
-def rules(rendered, tmp_path_factory):
-    path = tmp_path_factory.mktemp("rules") / "rules.yaml"
-    path.write_text(json.dumps(rendered.one("PrometheusRule")["spec"]))
-    return path
 
 
 def alerts(rendered):
@@ -63,6 +56,7 @@ def query(server, rendered, tmp_path_factory):
         server.http.get("/live")
         eventually(scrapes, 120)
         for _ in range(2):
+            server.http.post("/v1/conversations", json={}).raise_for_status()
             ask(server, "chat", say("Hello", "<|im_end|>"))
             ask(server, "chat", say("Hello STOP"), stop="STOP", stream=True)
             ask(server, "chat", say(" again and", cycle=1, burst=8), max_tokens=4000)
@@ -123,6 +117,18 @@ ABANDONED = 'turnstile_aborted_generated_tokens_total{cause="disconnect"}'
 CANCELLED = 'turnstile_aborted_generated_tokens_total{cause="cancelled"}'
 ERRORS, NO_NOTE = "turnstile_store_errors_total{}", 'turnstile_history_fallbacks_total{reason="no_note"}'
 FAILED_PROBES = 'http_requests_total{handler="/live", status="5xx"}'
+SIZE, CAPACITY = "turnstile_store_size_bytes{}", "turnstile_store_capacity_bytes{}"
+
+
+def writes(quick, slow):
+    """So many a minute that take under 0.1 s, and so many that take about a second."""
+    counts = {"0.1": quick, "0.5": quick, "1.0": quick + slow, "+Inf": quick + slow}
+    buckets = {
+        f'turnstile_store_latency_seconds_bucket{{operation="write", le="{bound}"}}': f"0+{count}x30"
+        for bound, count in counts.items()
+    }
+    return buckets | {'turnstile_store_latency_seconds_count{operation="write"}': f"0+{quick + slow}x30"}
+
 
 # A sample a minute, in promtool's notation; and the alert, if any, that fires at the thirtieth.
 HISTORIES = {
@@ -134,6 +140,12 @@ HISTORIES = {
     "half cancelled on purpose": ({CANCELLED: "0+500x30", MADE: "0+1000x30"}, None, {}),
     "the store keeps failing": ({ERRORS: "0x24 5+5x5"}, "TurnstileStoreDown", {}),
     "the store failed once": ({ERRORS: "0x28 3x1"}, None, {}),
+    "the store is nearly full": ({SIZE: "900x30", CAPACITY: "1000x30"}, "TurnstileStoreFilling", {}),
+    "the store is half full": ({SIZE: "500x30", CAPACITY: "1000x30"}, None, {}),
+    "the store was full for a moment": ({SIZE: "500x27 900x2", CAPACITY: "1000x30"}, None, {}),
+    "a tenth of writes are slow": (writes(90, 10), "TurnstileStoreSlow", {"operation": "write"}),
+    "a hundredth of writes are slow": (writes(99, 1), None, {}),
+    "a few slow writes on a quiet day": (writes(1, 1), None, {}),
     "stuck, then restarted": ({FAILED_PROBES: "_x26 4 stale"}, "TurnstileEngineStuck", {"pod": "pod"}),
     "stuck again": ({FAILED_PROBES: "1x28 2 3"}, "TurnstileEngineStuck", {"pod": "pod"}),
     "stuck long ago": ({FAILED_PROBES: "1x30"}, None, {}),
@@ -146,9 +158,9 @@ HISTORIES = {
 }
 
 
-@pytest.mark.parametrize("history", HISTORIES)
-def test_an_alert_fires_for_its_trouble_and_for_nothing_else(rendered, rules, history, tmp_path):
-    series, firing, labels = HISTORIES[history]
+def check_alerts(rendered, folder, series, firing, labels):
+    rules = folder / "rules.yaml"
+    rules.write_text(json.dumps(rendered.one("PrometheusRule")["spec"]))
     inputs = [
         {"series": name.replace("{", f'{{namespace="{namespace}", job="{RELEASE}", pod="pod", '), "values": v}
         for name, v in series.items()
@@ -159,8 +171,32 @@ def test_an_alert_fires_for_its_trouble_and_for_nothing_else(rendered, rules, hi
         alert = {"exp_labels": OURS | labels | rule["labels"], "exp_annotations": rule["annotations"]}
         checks.append({"eval_time": "30m", "alertname": name, "exp_alerts": [alert] * (name == firing)})
     case = {"interval": "1m", "input_series": inputs, "alert_rule_test": checks}
-    (tmp_path / "case.yaml").write_text(json.dumps({"rule_files": [str(rules)], "tests": [case]}))
-    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "case.yaml").stdout
+    (folder / "case.yaml").write_text(json.dumps({"rule_files": [str(rules)], "tests": [case]}))
+    assert "SUCCESS" in run("promtool", "test", "rules", folder / "case.yaml").stdout
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_an_alert_fires_for_its_trouble_and_for_nothing_else(rendered, history, tmp_path):
+    check_alerts(rendered, tmp_path, *HISTORIES[history])
+
+
+@pytest.mark.parametrize(
+    ("store", "given", "size", "fires"),
+    [
+        ({}, "", 10**12, False),
+        ({}, "1.5Gi", 0.81 * 1.5 * 2**30, True),
+        ({}, "1.5Gi", 0.79 * 1.5 * 2**30, False),
+        (bundled(size="2T"), "", 0.81 * 2e12, True),
+        (bundled(size="2T"), "", 0.79 * 2e12, False),
+        (bundled(size="2T"), "500M", 0.81 * 5e8, True),
+    ],
+)
+def test_a_store_that_reports_no_capacity_is_held_to_the_one_in_the_values(
+    store, given, size, fires, tmp_path
+):
+    rendered = render(store | {"monitoring": {"alerts": {"enabled": True, "storeCapacity": given}}})
+    series = {SIZE: f"{size:.0f}x30", CAPACITY: "0x30"}
+    check_alerts(rendered, tmp_path, series, "TurnstileStoreFilling" if fires else None, {})
 
 
 def test_every_alert_is_fired_above_and_says_what_to_do(rendered):

@@ -6,31 +6,23 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from threading import Event
 
 import pytest
 
-from tests.ops.chart import Pod, render
+from tests.ops.chart import FLAGS, QUICK_START, Pod, render
 from tests.ops.proxies import Balancer
-from tests.ops.traffic import read_until, streaming
+from tests.ops.traffic import read_until, stored_texts, streaming
 from tests.support.apis import ask, ask_later, assistant, user
 from tests.support.checkpoint import prompt_ids, write_checkpoint
 from tests.support.processes import Valkey, eventually, free_port, program
 from tests.support.script import say
-from tests.support.server import KEY, NAME, OTHER_KEY, SCRIPTED
+from tests.support.server import KEY, NAME, OTHER_KEY
 
 USERS = 3
 LONG = 400
 """Tokens, of 30 ms each, in a reply that outlasts the preStop pause."""
 
-# A forked engine, and the model registry's cache that the other servers use, each save importing vLLM again.
-QUICK_START = {
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
-    "VLLM_CACHE_ROOT": str(Path("~/.cache/vllm").expanduser()),
-    "OMP_NUM_THREADS": 1,
-}
-FLAGS = [*SCRIPTED, "--kv-cache-memory-bytes", "32M"]  # Four servers run at once.
 PODS = {
     "old": {},
     "other old": {},
@@ -90,16 +82,6 @@ def long_reply_from(pod, proxy):
         eventually(lambda script=script: any(p.events(script, "start") for p in proxy.pods), 120)
         if pod.events(script, "start"):
             return replies
-
-
-def stored_texts(proxy, conversation):
-    texts, page = [], {"order": "asc", "limit": 100}
-    while True:
-        found = proxy.http.get(f"/v1/conversations/{conversation}/items", params=page).json()
-        texts += [item["content"][0]["text"] for item in found["data"]]
-        if not found["has_more"]:
-            return texts
-        page["after"] = found["last_id"]
 
 
 def test_a_rolling_restart_fails_no_request_and_loses_no_turn(pods, tmp_path):

@@ -1,4 +1,4 @@
-"""Replies that last until the test lets go of them."""
+"""Replies that last until the test lets go of them, and what a conversation holds."""
 
 from contextlib import contextmanager
 
@@ -16,3 +16,13 @@ def streaming(server, script, api="chat", max_tokens=4000, **fields):
 
 def read_until(lines, text):
     assert any(text in line for line in lines), f"the stream ended without {text}"
+
+
+def stored_texts(server, conversation):
+    texts, page = [], {"order": "asc", "limit": 100}
+    while True:
+        found = server.http.get(f"/v1/conversations/{conversation}/items", params=page).json()
+        texts += [item["content"][0]["text"] for item in found["data"]]
+        if not found["has_more"]:
+            return texts
+        page["after"] = found["last_id"]

@@ -1,4 +1,4 @@
-# Four GPUs a replica, scaled by KEDA, behind a Gateway, and watched by kube-prometheus-stack.
+# Four GPUs a replica, on PostgreSQL, scaled by KEDA, behind a Gateway, and watched by kube-prometheus-stack.
 model: meta-llama/Llama-3.3-70B-Instruct
 servedModelName: llama
 gpu:
@@ -12,6 +12,7 @@ tolerations:
 settings:
   max_time: 5m # No longer than drainSeconds, so that no rollout cuts a reply.
   store_ttl: 7d
+  store_cache_size: 2GiB
 modelCache:
   persistent: true
   size: 300Gi
@@ -22,8 +23,8 @@ apiKeys:
   existingSecret: turnstile-keys
   keys: [web, batch]
 store:
-  valkey:
-    existingSecret: valkey
+  postgresql:
+    existingSecret: postgresql # Its entry `url` leads to a managed database, or to an operator's.
 httpRoute:
   enabled: true
   parentRefs:
@@ -36,7 +37,7 @@ networkPolicy:
         matchExpressions:
           - {key: kubernetes.io/metadata.name, operator: In, values: [gateways, monitoring]}
   egress:
-    - ports: [{port: 443}, {port: 6379}]
+    - ports: [{port: 443}, {port: 5432}]
 autoscaling:
   enabled: true
   prometheusUrl: http://prometheus-operated.monitoring:9090
@@ -48,6 +49,7 @@ monitoring:
     labels: {release: kube-prometheus-stack}
   alerts:
     enabled: true
+    storeCapacity: 200Gi # The database's disk, which PostgreSQL does not report.
     labels: {release: kube-prometheus-stack}
   dashboard:
     enabled: true

@@ -1,6 +1,6 @@
 {{/* What the schema cannot say, or cannot say in a sentence. */}}
 {{- define "turnstile.checks" -}}
-{{- $valkey := include "turnstile.valkey" . -}}
+{{- $shared := include "turnstile.shared" . -}}
 {{- $flags := include "turnstile.flags" . | splitList " " -}}
 {{- with .Values -}}
 
@@ -8,14 +8,23 @@
   {{- fail "Name the model to serve, as in --set model=Qwen/Qwen3-8B." -}}
 {{- end -}}
 
-{{- if and (or (gt (int .replicaCount) 1) .autoscaling.enabled) (not $valkey) -}}
-  {{- fail "Replicas cannot share SQLite, so replicaCount above 1 or autoscaling needs a Valkey URL: set store.valkey.url or store.valkey.existingSecret." -}}
+{{- if and (or (gt (int .replicaCount) 1) .autoscaling.enabled) (not $shared) -}}
+  {{- fail "Replicas cannot share SQLite, so replicaCount above 1 or autoscaling needs a shared store: set store.postgresql or store.valkey." -}}
 {{- end -}}
-{{- if and .store.valkey.url .store.valkey.existingSecret -}}
-  {{- fail "Set store.valkey.url or store.valkey.existingSecret, not both." -}}
+{{- if contains " " $shared -}}
+  {{- fail (printf "Set %s, not both." (slice (splitList " " $shared) 0 2 | join " or ")) -}}
 {{- end -}}
-{{- if and $valkey .modelCache.persistent (not .modelCache.existingClaim) (ne .modelCache.accessMode "ReadWriteMany") -}}
-  {{- fail "With Valkey, pods overlap and may be on different nodes, so a persistent model cache needs modelCache.accessMode=ReadWriteMany." -}}
+{{- if and (include "turnstile.bundled" $) (not .store.postgresql.bundled.password.existingSecret) -}}
+  {{- fail "The bundled PostgreSQL needs a password: set store.postgresql.bundled.password.existingSecret." -}}
+{{- end -}}
+{{- if and .apiKeys.rotatedKeys (not .apiKeys.existingSecret) -}}
+  {{- fail "apiKeys.rotatedKeys names an entry of a Secret: set apiKeys.existingSecret." -}}
+{{- end -}}
+{{- if has .apiKeys.rotatedKeys .apiKeys.keys -}}
+  {{- fail "apiKeys.rotatedKeys names an entry that is also in apiKeys.keys." -}}
+{{- end -}}
+{{- if and $shared .modelCache.persistent (not .modelCache.existingClaim) (ne .modelCache.accessMode "ReadWriteMany") -}}
+  {{- fail "With a shared store, pods overlap and may be on different nodes, so a persistent model cache needs modelCache.accessMode=ReadWriteMany." -}}
 {{- end -}}
 
 {{- if .autoscaling.enabled -}}
@@ -38,12 +47,12 @@
     {{- fail (printf "Set %s instead of %s in extraArgs." $value $flag) -}}
   {{- end -}}
 {{- end -}}
-{{- range $key, $value := dict "store" "store" "drain_time" "drainSeconds" -}}
+{{- range $key, $value := dict "store" "store" "drain_time" "drainSeconds" "commit_time" "commitSeconds" "rotated_keys" "apiKeys.rotatedKeys" -}}
   {{- if hasKey $.Values.settings $key -}}
     {{- fail (printf "Set %s instead of settings.%s." $value $key) -}}
   {{- end -}}
 {{- end -}}
-{{- range $name, $value := dict "TURNSTILE_STORE" "store" "TURNSTILE_DRAIN_TIME" "drainSeconds" "TURNSTILE_CONFIG" "settings" "VLLM_API_KEY" "apiKeys" "HF_TOKEN" "huggingFaceToken" -}}
+{{- range $name, $value := dict "TURNSTILE_STORE" "store" "TURNSTILE_DRAIN_TIME" "drainSeconds" "TURNSTILE_COMMIT_TIME" "commitSeconds" "TURNSTILE_ROTATED_KEYS" "apiKeys.rotatedKeys" "TURNSTILE_CONFIG" "settings" "VLLM_API_KEY" "apiKeys" "HF_TOKEN" "huggingFaceToken" -}}
   {{- if hasKey $.Values.env $name -}}
     {{- fail (printf "Set %s instead of env.%s." $value $name) -}}
   {{- end -}}

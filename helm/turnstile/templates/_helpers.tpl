@@ -22,11 +22,6 @@ labels:
   {{- include "turnstile.labels" . | nindent 2 }}
 {{- end -}}
 
-{{/* Not empty if the store is Valkey. */}}
-{{- define "turnstile.valkey" -}}
-{{- or .Values.store.valkey.url .Values.store.valkey.existingSecret -}}
-{{- end -}}
-
 {{/* This release's series, as a ServiceMonitor labels them. */}}
 {{- define "turnstile.series" -}}
 namespace="{{ .Release.Namespace }}", job="{{ include "turnstile.name" . }}"
@@ -48,7 +43,11 @@ namespace="{{ .Release.Namespace }}", job="{{ include "turnstile.name" . }}"
 {{- div .Values.drainSeconds 20 | max 5 | min 15 -}}
 {{- end -}}
 
-{{/* After the drain the server takes up to 5 s to cut what is left; the rest is for the engine's exit. */}}
+{{- define "turnstile.commitSeconds" -}}
+{{- hasKey .Values "commitSeconds" | ternary .Values.commitSeconds 30 | int -}}
+{{- end -}}
+
+{{/* Of the last 20 s, the server takes up to 5 to cut what the drain left; the rest is for the engine's exit. */}}
 {{- define "turnstile.graceSeconds" -}}
-{{- add (include "turnstile.preStopSeconds" .) .Values.drainSeconds 20 -}}
+{{- add (include "turnstile.preStopSeconds" .) .Values.drainSeconds (include "turnstile.commitSeconds" .) 20 -}}
 {{- end -}}

@@ -38,7 +38,29 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: The conversation store is failing, so requests that need it get 503.
-            action: The pod's log names the error. Check that Valkey is reachable and has memory, or that the SQLite volume has room.
+            action: The pod's log names the error. Check that the store is reachable, and that its disk or Valkey's memory has room.
+        - alert: TurnstileStoreFilling
+          # Every pod reports the same store. A capacity of 0 means that the store cannot tell.
+          expr: |
+            max by (namespace, job) (turnstile_store_size_bytes{ {{- $ours -}} })
+            / max by (namespace, job) (
+              turnstile_store_capacity_bytes{ {{- $ours -}} } > 0
+              or turnstile_store_capacity_bytes{ {{- $ours -}} } + {{ include "turnstile.storeCapacity" . }} > 0
+            ) > {{ dig "storeShare" 0.8 $limits }}
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: The conversation store is nearly full. Once it is, requests that store a turn are refused.
+            action: Give it more disk or memory, or shorten settings.store_ttl. After growing an external PostgreSQL's disk, raise monitoring.alerts.storeCapacity.
+        - alert: TurnstileStoreSlow
+          expr: |
+            histogram_quantile(0.95, sum by (namespace, job, operation, le) (rate(turnstile_store_latency_seconds_bucket{ {{- $ours -}} }[15m]))) > {{ dig "storeSeconds" 0.25 $limits }}
+            and sum by (namespace, job, operation) (increase(turnstile_store_latency_seconds_count{ {{- $ours -}} }[15m])) > 100
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: Many calls to the conversation store are slow, which delays the start and the end of each stored turn.
+            action: Check the store's disk, CPU and network. If it is idle, the time is spent in a busy API process, so add replicas or raise --api-server-count.
         - alert: TurnstileEngineStuck
           # The kubelet's probes are the signal. Their series is born at the first failure, which `increase`
           # misses, and goes with the restart that follows.

@@ -1,4 +1,4 @@
-{{- if not (or (include "turnstile.valkey" .) .Values.store.sqlite.existingClaim) }}
+{{- if not (or (include "turnstile.shared" .) .Values.store.sqlite.existingClaim) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,6 +1,6 @@
 {{- include "turnstile.checks" . -}}
 {{- $name := include "turnstile.name" . -}}
-{{- $valkey := include "turnstile.valkey" . -}}
+{{- $shared := include "turnstile.shared" . -}}
 {{- $keys := .Values.apiKeys.existingSecret | empty | ternary list .Values.apiKeys.keys -}}
 {{- $parallel := include "turnstile.flags" . | regexMatch "(^| )(--(tensor|pipeline|data)-parallel-size|-tp|-pp|-dp) " -}}
 apiVersion: apps/v1
@@ -13,7 +13,7 @@ spec:
   {{- end }}
   progressDeadlineSeconds: {{ add .Values.startupSeconds (include "turnstile.graceSeconds" .) 600 }}
   strategy:
-    {{- if $valkey }}
+    {{- if $shared }}
     type: RollingUpdate
     rollingUpdate:
       {{- toYaml .Values.rollingUpdate | nindent 6 }}
@@ -72,21 +72,24 @@ spec:
               value: /etc/turnstile/settings.yaml
             - name: TURNSTILE_DRAIN_TIME
               value: "{{ int .Values.drainSeconds }}"
-            - name: TURNSTILE_STORE
-              {{- if .Values.store.valkey.existingSecret }}
-              valueFrom:
-                secretKeyRef:
-                  name: {{ quote .Values.store.valkey.existingSecret }}
-                  key: {{ quote .Values.store.valkey.key }}
-              {{- else }}
-              value: {{ $valkey | default "sqlite:////var/lib/turnstile/store.db" | quote }}
-              {{- end }}
+            {{- if ne (include "turnstile.commitSeconds" .) "30" }}{{/* The server's own default. */}}
+            - name: TURNSTILE_COMMIT_TIME
+              value: "{{ include "turnstile.commitSeconds" . }}"
+            {{- end }}
+            {{- include "turnstile.storeVariables" . | nindent 12 }}
             {{- range $index, $key := $keys }}
             - name: {{ eq (len $keys) 1 | ternary "VLLM_API_KEY" (printf "API_KEY_%d" $index) }}
               valueFrom:
                 secretKeyRef:
                   name: {{ quote $.Values.apiKeys.existingSecret }}
                   key: {{ quote $key }}
+            {{- end }}
+            {{- with .Values.apiKeys.rotatedKeys }}
+            - name: TURNSTILE_ROTATED_KEYS
+              valueFrom:
+                secretKeyRef:
+                  name: {{ quote $.Values.apiKeys.existingSecret }}
+                  key: {{ quote . }}
             {{- end }}
             {{- with .Values.huggingFaceToken.existingSecret }}
             - name: HF_TOKEN
@@ -142,7 +145,7 @@ spec:
             - {name: cache, mountPath: /home/vllm/.cache}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
-            {{- if not $valkey }}
+            {{- if not $shared }}
             - {name: store, mountPath: /var/lib/turnstile}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}
@@ -167,7 +170,7 @@ spec:
           emptyDir:
             medium: Memory
             sizeLimit: {{ .Values.shmSize }}
-        {{- if not $valkey }}
+        {{- if not $shared }}
         - name: store
           persistentVolumeClaim:
             claimName: {{ .Values.store.sqlite.existingClaim | default (printf "%s-store" $name) | quote }}

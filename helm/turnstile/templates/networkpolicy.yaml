@@ -19,6 +19,14 @@ spec:
     - ports:
         - {port: 53, protocol: UDP}
         - {port: 53, protocol: TCP}
+    {{- if include "turnstile.bundled" $ }}
+    - ports:
+        - port: {{ int $.Values.store.postgresql.bundled.port }}
+      to:
+        - podSelector:
+            matchLabels:
+              {{- include "turnstile.postgresql.selector" $ | nindent 14 }}
+    {{- end }}
     {{- toYaml . | nindent 4 }}
   {{- end }}
 {{- end }}

@@ -1,0 +1,87 @@
+"""The bundled PostgreSQL, started from the chart's own command, and a server on it."""
+
+import asyncio
+import json
+
+import asyncpg
+import pytest
+
+from tests.ops.chart import FLAGS, QUICK_START, DatabasePod, Pod, bundled, render
+from tests.ops.traffic import stored_texts
+from tests.support.apis import ask, user
+from tests.support.checkpoint import write_checkpoint
+from tests.support.processes import free_port
+from tests.support.script import say
+from tests.support.server import KEY, NAME, OTHER_KEY
+
+AWKWARD = 'it\'s "a" $(pass) \\ wörd %s @/?#\n'
+
+
+def secrets(password):
+    keys = {"old": OTHER_KEY, "new": KEY, "rotated": json.dumps({KEY: OTHER_KEY})}
+    return {"postgresql": {"password": password}, "keys": keys}
+
+
+def test_the_database_keeps_its_data_and_takes_its_password_from_the_secret_at_each_start(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("pg"), free_port()  # A socket's path has to be short.
+    manifests = render(bundled(port=port, settings={"max_files_per_process": 10**6}) | {"host": "127.0.0.1"})
+
+    def value(query, password, name="turnstile"):
+        async def fetch():
+            url = f"postgresql://{name}@127.0.0.1:{port}/turnstile"
+            connection = await asyncpg.connect(url, password=password)
+            try:
+                return await connection.fetchval(query)
+            finally:
+                await connection.close()
+
+        return asyncio.run(fetch())
+
+    half_made = folder / "var/lib/postgresql/store.new"
+    half_made.mkdir(parents=True)
+    (half_made / "PG_VERSION").touch()
+    with DatabasePod(folder, manifests, secrets("first")) as database:
+        value("CREATE TABLE kept AS SELECT 7", "first")
+        assert value("SHOW is_superuser", "first") == "off"
+        assert value("SHOW max_files_per_process", "first") == "1000000"
+        with pytest.raises(asyncpg.InvalidAuthorizationSpecificationError, match=r"no pg_hba\.conf entry"):
+            value("SELECT 1", "first", "postgres")
+        database.kill()
+    database.data.chmod(0o2770)  # As the kubelet leaves it.
+    with DatabasePod(folder, manifests, secrets(AWKWARD)) as database:
+        assert value("TABLE kept", AWKWARD) == 7
+        with pytest.raises(asyncpg.InvalidPasswordError):
+            value("TABLE kept", "first")
+        assert "CREATE TABLE public.kept" in database.exec("pg_dump", "turnstile").stdout
+    assert "first" not in database.log
+
+
+def test_a_conversation_outlasts_a_restart_of_the_database_and_a_change_of_key(tmp_path_factory):
+    values = bundled(port=free_port()) | {
+        "model": str(write_checkpoint(tmp_path_factory.mktemp("checkpoint"))),
+        "servedModelName": NAME,
+        "extraArgs": FLAGS,
+        "host": "127.0.0.1",
+        "port": free_port(),
+        "gpu": {"count": 0},
+        "apiKeys": {"existingSecret": "keys", "keys": ["old", "new"], "rotatedKeys": "rotated"},
+        "env": QUICK_START,
+    }
+    manifests, folder = render(values), tmp_path_factory.mktemp("pg")
+
+    def turn(number, conversation):
+        script = say(f"A{number}.", "<|im_end|>")
+        assert not ask(pod, "chat", script, messages=[user(f"Q{number}?")], conversation=conversation).error
+
+    with Pod(tmp_path_factory.mktemp("pod"), manifests, secrets(AWKWARD)) as pod:
+        with DatabasePod(folder, manifests, secrets(AWKWARD)) as database:
+            pod.started().http.headers["Authorization"] = f"Bearer {OTHER_KEY}"
+            conversation = pod.http.post("/v1/conversations", json={}).raise_for_status().json()["id"]
+            turn(1, conversation)
+            database.kill()
+        assert pod.http.get(f"/v1/conversations/{conversation}").status_code == 503
+        with DatabasePod(folder, manifests, secrets(AWKWARD)):
+            pod.http.headers["Authorization"] = f"Bearer {KEY}"
+            turn(2, conversation)
+            assert stored_texts(pod, conversation) == ["Q1?", "A1.", "Q2?", "A2."]
+        assert "wörd" not in pod.log
