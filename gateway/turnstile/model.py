@@ -1,10 +1,15 @@
 """The served model, as far as the gateway needs to know it."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from turnstile.history.profile import Profile
+from turnstile.sessions.items import Item
 from turnstile.vocabulary import Vocabulary
+
+
+async def _no_fault(item: Item) -> None:
+    return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,3 +26,5 @@ class Model:
     is_harmony: bool = False
     """vLLM builds such a prompt without its renderer, so it cannot be truncated or left open."""
     bans_repeated_ngrams: bool = False
+    media_fault: Callable[[Item], Awaitable[str | None]] = _no_fault
+    """Says why the model could never take the media of an item. It fetches no link."""

@@ -31,6 +31,7 @@ from turnstile_vllm.engine import VllmEngine
 from turnstile_vllm.escaping import Escaping
 from turnstile_vllm.harmony import Harmony, harmony_thoughts
 from turnstile_vllm.lifecycle import Lifecycle
+from turnstile_vllm.media import media_fault
 from turnstile_vllm.outputs import Outputs
 from turnstile_vllm.plain import PlainStreams
 from turnstile_vllm.prompts import Prompts, Templates
@@ -101,6 +102,7 @@ async def _describe(
         has_text_template=output != "ids" and not online.use_harmony,
         is_harmony=online.use_harmony,
         bans_repeated_ngrams=_bans_repeated_ngrams(online.model_config.logits_processors),
+        media_fault=partial(media_fault, online.model_config),
     )
 
 

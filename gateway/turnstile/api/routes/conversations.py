@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, BeforeValidator, Field
 
-from turnstile.api.routes.dependencies import Owner, TheClaim, TheSessions
+from turnstile.api.routes.dependencies import Owner, TheClaim, TheGateway, TheSessions
 from turnstile.api.routes.pages import Page, index_of, listing
+from turnstile.api.routes.usable import check_usable
+from turnstile.gateway import Gateway
 from turnstile.sessions.entries import items_of
 from turnstile.sessions.items import Item, normalised
 
@@ -87,16 +89,22 @@ class NewItems(BaseModel):
     items: Annotated[list[NewItem], Field(min_length=1, max_length=_MAX_ITEMS)]
 
 
-def _stored(items: Iterable[BaseModel]) -> list[Item]:
-    return [normalised(item.model_dump(), "items") for item in items]
+async def _stored(given: Iterable[BaseModel], gateway: Gateway) -> list[Item]:
+    items = [normalised(item.model_dump(), "items") for item in given]
+    await check_usable(items, gateway.model)
+    return items
 
 
 @router.post("")
 async def create_conversation(
-    sessions: TheSessions, owner: Owner, body: NewConversation | None = None, claim: TheClaim = None
+    gateway: TheGateway,
+    sessions: TheSessions,
+    owner: Owner,
+    body: NewConversation | None = None,
+    claim: TheClaim = None,
 ) -> Any:
     body = body or NewConversation()
-    items = _stored(body.items or ())
+    items = await _stored(body.items or (), gateway)
     return (await sessions.conversations.create(owner, body.metadata or {}, items, claim)).public
 
 
@@ -129,9 +137,14 @@ async def delete_conversation(conversation_id: str, sessions: TheSessions, owner
 
 @router.post("/{conversation_id}/items")
 async def create_items(
-    conversation_id: str, body: NewItems, sessions: TheSessions, owner: Owner, claim: TheClaim = None
+    conversation_id: str,
+    body: NewItems,
+    gateway: TheGateway,
+    sessions: TheSessions,
+    owner: Owner,
+    claim: TheClaim = None,
 ) -> Any:
-    items = _stored(body.items)
+    items = await _stored(body.items, gateway)
     added = listing(items)
     recorded = (claim, {"body": added}) if claim else None
     await sessions.conversations.add_items(owner, conversation_id, items, recorded)

@@ -1,0 +1,34 @@
+"""Trying an item's media on the model, before the item is stored."""
+
+from typing import Any
+
+from vllm.config import ModelConfig
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.renderers.chat_utils import parse_chat_messages_async
+
+from turnstile.history.messages import has_media, parts_of
+from turnstile.sessions.items import Item, to_messages
+
+
+async def media_fault(config: ModelConfig, item: Item) -> str | None:
+    """Why the model could never take the media of this item."""
+    if item["type"] not in ("message", "function_call_output"):
+        return None
+    (message,) = to_messages([item])
+    if not has_media([message]):
+        return None
+    question: Any = {"role": "user", "content": list(map(_unfetched, parts_of(message)))}
+    loading = config.multimodal_config.media_io_kwargs if config.multimodal_config else None
+    try:
+        await parse_chat_messages_async([question], config, "openai", loading)
+    except Exception as error:  # Each decoder has errors of its own.
+        return create_error_response(error).error.message
+    return None
+
+
+def _unfetched(part: Any) -> Any:
+    """A link may work by the time that it is needed. Given only an id, vLLM takes an image to be cached."""
+    match part:
+        case {"image_url": {"url": str(url)}} if not url.lower().startswith("data:"):
+            return {"type": "image_url", "image_url": None, "uuid": url}
+    return part
