@@ -23,6 +23,7 @@ from turnstile.sessions.repeats import Result
 from turnstile_vllm.assembled import Assembled
 from turnstile_vllm.calls import Calls, is_json
 from turnstile_vllm.messages import readable
+from turnstile_vllm.surrogates import restore_escapes
 
 Chunks = AsyncGenerator[ChatCompletionStreamResponse | ErrorResponse, None]
 
@@ -79,6 +80,8 @@ class Chats:
         if isinstance(response, ChatCompletionResponse):
             _report_truncation(turn, response)
             for choice in response.choices:
+                for call in choice.message.tool_calls:
+                    restore_escapes(call.function)
                 if turn.api.row.parses_arguments:
                     self._drop_cut_call(turn, request, choice)
                 if _reads_replies(turn, request):
@@ -117,6 +120,9 @@ class Chats:
                 if not replies:
                     _report_truncation(turn, chunk)
                 for choice in chunk.choices:
+                    for part in choice.delta.tool_calls:
+                        if part.function:
+                            restore_escapes(part.function)
                     reply = replies.setdefault(choice.index, Assembled())
                     reply.add(chunk, choice)
                     try:

@@ -19,6 +19,7 @@ from turnstile import metrics
 from turnstile.errors import Refusal
 from turnstile.escaping.marks import MARK
 from turnstile.gateway import Gateway
+from turnstile.history.arguments import with_parsable_arguments
 from turnstile.history.messages import Message, text_of
 from turnstile.history.profile import Overrides, Profile, derive
 from turnstile.history.prompt import Prompt
@@ -29,7 +30,9 @@ from turnstile.templates import NO_TEMPLATE
 from turnstile.vocabulary import Vocabulary
 from turnstile_vllm import checkpoint
 from turnstile_vllm.escaping import Escaping, Rendered, RenderMessages
+from turnstile_vllm.faults import blame
 from turnstile_vllm.messages import readable
+from turnstile_vllm.mistral import for_mistral
 from turnstile_vllm.tokenizing import Tokenizing
 
 _PER_CALL = frozenset({"add_generation_prompt", "continue_final_message", "tokenize"})
@@ -49,6 +52,9 @@ class Templates:
         self._eos = checkpoint.read_eos(self.tokenizer, renderer.model_config)
         self._overrides = overrides
         self._profiles: LRUCache[str, Profile] = LRUCache(256)
+
+    def acceptable(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return for_mistral(messages) if is_mistral_tokenizer(self.tokenizer) else messages
 
     async def text(self, messages: Sequence[Message], params: ChatParams) -> str | None:
         try:
@@ -111,11 +117,17 @@ class _RequestTemplate:
         return _digest(self.params, _PER_CALL, self.templates.fingerprint)
 
     async def render(self, messages: Sequence[Message]) -> str | None:
+        messages = with_parsable_arguments(messages)
         try:
             marked = await self.marked(self.templates.render, messages)
         except Exception:  # A template is free to raise anything.
             return None
         return marked[1]["prompt"] if marked else await self.templates.text(messages, self.params)
+
+    async def rehearse(self, messages: Sequence[Message]) -> None:
+        """Raises what rendering `messages` would, and leaves the turn as it is."""
+        mended = self.profile.alternation.mended(self.templates.acceptable(messages))
+        await self.templates.render(with_parsable_arguments(mended), self.params)
 
     async def marked(
         self, render: RenderMessages, messages: Sequence[Message], *, short: bool = False
@@ -167,6 +179,10 @@ class Prompts:
             conversation, prompt = marked or await render(built.messages, params)
         except ChatTemplateResolutionError:
             raise Refusal(NO_TEMPLATE, "messages") from None
+        except Exception as error:
+            if refusal := await blame(error, turn.recalled, template.rehearse):
+                raise refusal from error
+            raise
         if template.has_marked and turn.api.row.generates:
             metrics.escaped_prompts.inc()
         if built.text is not None:
@@ -229,14 +245,16 @@ class Prompts:
 
     async def _build(self, turn: Turn, messages: Sequence[Message], template: _RequestTemplate) -> Prompt:
         await pause_if_many(messages)
-        return await turn.build_prompt(
-            readable(messages),
+        built = await turn.build_prompt(
+            self._templates.acceptable(readable(messages)),
             template.profile,
             template,
             turn.options.window(self._online.model_config.max_model_len),
             self._gateway.sessions,
             template.written,
         )
+        # Only now, because notes are keyed by the calls as the client saw them.
+        return replace(built, messages=with_parsable_arguments(built.messages))
 
 
 def _is_trivial(messages: Sequence[Message], params: ChatParams) -> bool:

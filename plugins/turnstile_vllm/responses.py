@@ -20,10 +20,12 @@ from turnstile.inflight.turn import Turn
 from turnstile.model import Model
 from turnstile.pacing import pause_if_many
 from turnstile.sessions.continuation import without_empty_replies
-from turnstile.sessions.items import Item, normalised, with_plain_text
+from turnstile.sessions.items import Item, normalised
 from turnstile.stops.endings import Cause
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.events import Events, corrected
+from turnstile_vllm.inputs import as_input
+from turnstile_vllm.surrogates import restore_escapes
 
 _UNFINISHED = ("in_progress", "incomplete")
 
@@ -52,7 +54,7 @@ class Responses:
                 inputs, "input", continues=continues, from_text=self._model.has_text_template
             )
             if history:
-                request.input = _as_input([*history, *inputs])
+                request.input = as_input([*history, *inputs], harmony=self._model.is_harmony)
         await pause_if_many(request.input)
         if isinstance(request.input, list):
             request.input = _without_empty_replies(request.input, turn.options.policy)
@@ -72,6 +74,9 @@ class Responses:
         if not isinstance(response, ResponsesResponse):
             return response
         _amend(turn, response)
+        for item in response.output:
+            if item.type.endswith("_call"):
+                restore_escapes(item)
         choice = turn.choices[-1]
         if ending := choice.ending:
             response.stop_reason = ending.stop_reason  # type: ignore[attr-defined]
@@ -173,12 +178,6 @@ def _without_empty_replies(items: list[Any], policy: Policy) -> list[Any]:
     views = [_dump(item) if isinstance(item, BaseModel) else item for item in items[:-1]]
     kept = set(map(id, without_empty_replies(views, policy)))
     return [*(item for item, view in zip(items, views, strict=False) if id(view) in kept), items[-1]]
-
-
-def _as_input(items: list[Item]) -> Any:
-    """Stored items were validated on the way in, and need only the types that vLLM tells them apart by."""
-    plain = list(map(with_plain_text, items))  # Mistral's tokenizer cannot read this API's parts.
-    return ResponsesRequest.input_item_parsing({"input": plain})["input"]  # type: ignore[operator]
 
 
 def _dump(model: BaseModel) -> dict[str, Any]:

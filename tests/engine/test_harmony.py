@@ -137,6 +137,21 @@ def test_a_conversation_equals_what_the_user_saw(harmony, api):
     assert stored == prompt_for(harmony, [user("Q"), assistant("A"), user("R")], api, *end)
 
 
+def test_a_stored_result_in_parts_is_read_as_one_text(harmony):
+    parts = [{"type": "input_text", "text": text} for text in ("Sun", "ny")]
+    call = {"type": "function_call", "call_id": "call_1", "name": "look", "arguments": "{}"}
+    items = [user("Q"), call, {"type": "function_call_output", "call_id": "call_1", "output": parts}]
+    conversation = harmony.openai().conversations.create(items=items).id
+    given = prompt_for(harmony, [user("R")], "responses", *answering("<|return|>"), conversation=conversation)
+    assert "<|message|>Sunny<|end|>" in encoding().decode(given)
+
+
+def test_a_chain_goes_on_after_a_call_of_a_tool_that_nobody_offered(harmony):
+    first = ask(harmony, "responses", say(*ids("<|channel|>commentary to=repo.list<|message|>{}<|call|>")))
+    assert [item["type"] for item in first.events[0]["output"]] == ["mcp_call"]
+    ask(harmony, "responses", say(*answering("<|return|>")), previous_response_id=first.id)
+
+
 @pytest.mark.parametrize(
     ("field", "value"), [("history", SAMPLED), ("truncation", "auto"), ("continue_final_message", True)]
 )

@@ -85,6 +85,26 @@ def test_a_stored_image_reaches_the_next_turn_on_the_other_api(vision, first, se
     assert prompt_for(vision, [user("Sure?")], second, conversation=conversation) == expected()
 
 
+def test_an_added_image_is_refused_only_if_it_cannot_be_decoded(vision):
+    broken = user([{"type": "input_image", "image_url": "data:image/png;base64,AAAA"}])
+    refused = vision.http.post("/v1/conversations", json={"items": [shown("responses"), broken]})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "items[1]")
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_stored_link_that_cannot_be_fetched_is_named_so_that_it_can_be_deleted(vision, api):
+    conversations = vision.openai().conversations
+    dead = user([{"type": "input_image", "image_url": f"{vision.url}/gone.png"}])
+    conversation = conversations.create(items=[shown("responses"), dead, assistant("Red")]).id
+    culprit = conversations.items.list(conversation).data[1].id
+    refused = post(vision, api, say(), conversation=conversation)
+    assert (refused.is_client_error, f"The stored item {culprit} " in refused.text) == (True, True), (
+        refused.text
+    )
+    conversations.items.delete(culprit, conversation_id=conversation)
+    assert prompt_for(vision, [user("Sure?")], api, conversation=conversation) == expected()
+
+
 def test_sampled_ids_are_refused_with_an_image(vision):
     response = post(vision, "chat", say(), messages=[shown("chat")], history=SAMPLED)
     assert (response.status_code, "media" in response.text) == (400, True)

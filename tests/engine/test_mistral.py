@@ -58,6 +58,31 @@ def test_a_conversation_equals_what_the_user_saw(mistral, api):
     assert given == prompt_ids(user("Q"), assistant("A"), user("R"))
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_conversation_goes_on_after_an_empty_reply(mistral, api):
+    conversation = mistral.openai().conversations.create().id
+    prompt_for(mistral, [user("Q")], api, EOS, conversation=conversation)
+    given = prompt_for(mistral, [user("R")], api, EOS, conversation=conversation)
+    assert given == prompt_ids(user("Q"), user("R"))
+
+
+def test_both_apis_read_stored_parts_and_a_long_call_id(mistral):
+    parts, call = [{"type": "input_text", "text": text} for text in "AB"], {"call_id": "call_0123456789ab"}
+    items = [
+        user(parts),
+        {"type": "function_call", "name": "look", "arguments": "{}", **call},
+        {"type": "function_call_output", "output": parts, **call},
+        assistant("C"),
+    ]
+    chat, responses = (
+        prompt_for(
+            mistral, [user("R")], api, EOS, conversation=mistral.openai().conversations.create(items=items).id
+        )
+        for api in ("chat", "responses")
+    )
+    assert chat == responses
+
+
 def test_sampled_ids_are_refused(mistral):
     response = post(mistral, "chat", say(), history=SAMPLED)
     assert (response.status_code, "without a text template" in response.text) == (400, True)

@@ -51,7 +51,7 @@ from turnstile.inflight.options import Options, downgrade
 from turnstile.pacing import wait_in_line
 from turnstile.sessions.codec import folder_of
 from turnstile.sessions.continuation import Continuation, as_message, without_empty_replies
-from turnstile.sessions.items import Item, from_messages
+from turnstile.sessions.items import Item, from_messages, without_built_in_calls
 from turnstile.sessions.repeats import CLAIM, Result
 from turnstile.sessions.responses import failed
 from turnstile.sessions.session import Session, Sessions
@@ -99,6 +99,8 @@ class Turn:
     profile: Profile | None = None
     """None for a raw completion."""
     memory: Memory | None = None
+    recalled: Sequence[Item] = ()
+    """The stored items that its prompt begins with."""
     transcript: Sequence[Message] = ()
     prompt: Prompt | None = None
     prompts_begun: int = 0
@@ -176,7 +178,9 @@ class Turn:
 
     # Build the prompt
 
-    def recall(self, inputs: Sequence[Item], field: str, *, continues: bool, from_text: bool) -> list[Item]:
+    def recall(
+        self, inputs: Sequence[Item], field: str, *, continues: bool, from_text: bool
+    ) -> Sequence[Item]:
         """Take the request's own items, and return the stored ones that go before them in the prompt.
 
         If it `continues` and has no items, a cut reply at the end becomes the `continuation`.
@@ -185,7 +189,10 @@ class Turn:
         self.session.take(inputs, field, continues=continues)
         if continues and not inputs:
             self.session.resume(from_text=from_text)
-        return without_empty_replies(self.session.history, self.options.policy)
+        self.recalled = without_built_in_calls(
+            without_empty_replies(self.session.history, self.options.policy)
+        )
+        return self.recalled
 
     async def build_prompt(
         self,

@@ -20,4 +20,5 @@ def encode(value: object) -> bytes:
 
 
 def decode(stored: bytes) -> Any:
-    return json.loads(stored)
+    """The first release could store half a surrogate pair, which neither a reply nor a prompt can hold."""
+    return json.loads(stored.decode(errors="replace"))

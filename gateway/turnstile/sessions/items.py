@@ -1,5 +1,6 @@
 """Items, the form in which turns are stored: OpenAI's Responses items, to and from chat messages."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from turnstile.sessions.codec import new_id
 Item = dict[str, Any]
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
+_BUILT_IN_CALLS = frozenset({"web_search_call", "code_interpreter_call", "mcp_call"})
 
 
 def normalised(item: Mapping[str, Any], field: str) -> Item:
@@ -27,8 +29,13 @@ def normalised(item: Mapping[str, Any], field: str) -> Item:
     return full
 
 
+def _is_text(part: Mapping[str, Any]) -> bool:
+    """The Conversations API takes the parts of a reasoning item in any other item too."""
+    return is_text(part) or part.get("type") in ("reasoning_text", "summary_text")
+
+
 def _stored_part(part: Mapping[str, Any], role: str) -> dict[str, Any]:
-    if is_text(part):
+    if _is_text(part):
         if role == "assistant":
             return {"type": "output_text", "text": part["text"], "annotations": []}
         return {"type": "input_text", "text": part["text"]}
@@ -43,7 +50,7 @@ def _stored_part(part: Mapping[str, Any], role: str) -> dict[str, Any]:
 def from_messages(messages: Iterable[Message]) -> list[Item]:
     items: list[Mapping[str, Any]] = []
     for message in messages:
-        role, calls = message.get("role"), message.get("tool_calls") or ()
+        role = message.get("role")
         if role == "tool":
             parts = [_stored_part(part, role) for part in parts_of(message)]
             output = parts if isinstance(message.get("content"), list) else text_of(message)
@@ -55,14 +62,18 @@ def from_messages(messages: Iterable[Message]) -> list[Item]:
             raise Refusal(
                 "Only system, developer, user, assistant and tool messages can be stored.", "messages"
             )
-        if reasoning := message.get("reasoning"):
+        reply = message if role == "assistant" else {}  # vLLM reads the fields of a reply on no other role.
+        content, calls = message.get("content") or reply.get("refusal"), reply.get("tool_calls") or ()
+        if reasoning := reply.get("reasoning"):
             items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": reasoning}]})
-        if message.get("content") or not calls:
-            items.append({"role": role, "content": message.get("content") or "", "name": message.get("name")})
+        if content or not calls:
+            items.append({"role": role, "content": content or "", "name": message.get("name")})
         for call in calls:
             if "function" not in call:
                 raise Refusal("Only calls of functions can be stored.", "messages")
-            items.append({"type": "function_call", "call_id": call.get("id"), **call["function"]})
+            function = {field: call["function"].get(field) for field in ("name", "arguments")}
+            call_id = call.get("id") or ""  # A parser may stream a call without one.
+            items.append({"type": "function_call", "call_id": call_id, **function})
     return [normalised(item, "messages") for item in items]
 
 
@@ -79,50 +90,59 @@ def to_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
     for item in items:
         match item["type"]:
             case "message":
-                message = {"role": item["role"], "content": _chat_content(item["content"])}
+                message = {"role": item["role"], "content": chat_content(item["content"])}
                 message |= {"name": item["name"]} if "name" in item else {}
                 if item["role"] == "assistant":
                     reply("content").update(message)
                 else:
                     messages.append(message)
             case "reasoning":
-                text = "".join(part["text"] for part in item.get("content") or item["summary"])
-                reply("content", "reasoning", "tool_calls")["reasoning"] = text
-            case "function_call":
-                function = {"name": item["name"], "arguments": item["arguments"]}
+                reply("content", "reasoning", "tool_calls")["reasoning"] = _reasoning(item)
+            case "function_call" | "custom_tool_call":
+                function = {"name": item["name"], "arguments": _arguments(item)}
                 call = {"id": item["call_id"], "type": "function", "function": function}
                 reply().setdefault("tool_calls", []).append(call)
-            case "function_call_output":
-                content = _chat_content(item["output"])
+            case "function_call_output" | "custom_tool_call_output":
+                content = chat_content(item["output"])
                 messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
             case other:
                 raise Refusal(
-                    f"This conversation holds a {other} item, which only the Responses API can read.",
+                    f"The stored item {item['id']} is a {other}, which only the Responses API can read.",
                     "conversation",
                 )
     return messages
 
 
-def _chat_content(parts: str | Sequence[Mapping[str, Any]]) -> str | list[Mapping[str, Any]]:
+def _reasoning(item: Item) -> Any:
+    """A lone part is given as it came, because on chat completions it may be embeddings and not a text."""
+    texts = [part["text"] for part in item.get("content") or item["summary"]]
+    return texts[0] if len(texts) == 1 else "".join(texts)
+
+
+def _arguments(call: Item) -> str:
+    """vLLM shows a custom tool to the model as a function of one argument."""
+    if call["type"] == "custom_tool_call":
+        return json.dumps({"input": call["input"]}, ensure_ascii=False)
+    return str(call["arguments"])
+
+
+def chat_content(parts: str | Sequence[Mapping[str, Any]]) -> str | list[Mapping[str, Any]]:
     if isinstance(parts, str):
         return parts
-    if len(parts) == 1 and is_text(parts[0]):
+    if len(parts) == 1 and _is_text(parts[0]):
         return str(parts[0]["text"])
     return [_chat_part(part) for part in parts]
 
 
 def _chat_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
-    if part.get("type") == "input_image" and "image_url" in part:
+    if part.get("type") == "input_image" and isinstance(part.get("image_url"), str):
         return {"type": "image_url", "image_url": {"url": part["image_url"], "detail": part["detail"]}}
-    return {"type": "text", "text": part["text"]} if is_text(part) else part
+    return {"type": "text", "text": part["text"]} if _is_text(part) else part
 
 
-def with_plain_text(item: Item) -> Item:
-    """A question that is one part of text has it as a string, as a client would resend it."""
-    match item:
-        case {"type": "message", "content": [{"type": "input_text", "text": text}]}:
-            return {**item, "content": text}
-    return item
+def without_built_in_calls(items: Iterable[Item]) -> list[Item]:
+    """vLLM reports these calls in a response, but cannot read them back. The answer holds what they found."""
+    return [item for item in items if item["type"] not in _BUILT_IN_CALLS]
 
 
 def joined(items: Iterable[Item]) -> list[Item]:

@@ -1,0 +1,51 @@
+"""Finding the stored item that keeps a prompt from being rendered, so that the client can delete it.
+
+Some items cannot be judged when they are stored: a link dies later, and a request can bring its own template.
+vLLM's error does not say which message caused it, so we look for the shortest history that fails in the same
+way.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from http import HTTPStatus
+
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+
+from turnstile.errors import Refusal
+from turnstile.history.messages import Message
+from turnstile.sessions.items import Item, to_messages
+
+_QUESTION = {"role": "user", "content": "Hello"}
+
+
+async def blame(
+    error: Exception, history: Sequence[Item], render: Callable[[Sequence[Message]], Awaitable[object]]
+) -> Refusal | None:
+    """The `error` with the name of the item that causes it. None if the `history` is not the cause."""
+    told = create_error_response(error).error
+
+    async def fails(length: int) -> bool:
+        try:
+            await render(_ending_in_a_question(to_messages(history[:length])))
+        except Exception as again:  # A template is free to raise anything.
+            return create_error_response(again).error == told
+        return False
+
+    sound, failing = 0, len(history)
+    if not history or not await fails(failing) or await fails(sound):
+        return None
+    while failing - sound > 1:
+        # To part a call from its result can be an error in itself, so cut after a message if there is one.
+        lengths = range(sound + 1, failing)
+        cuts = [length for length in lengths if history[length - 1]["type"] == "message"] or lengths
+        cut = cuts[len(cuts) // 2]
+        sound, failing = (sound, cut) if await fails(cut) else (cut, failing)
+    return Refusal(
+        f"The stored item {history[sound]['id']} cannot be used: {told.message.rstrip('.')}. "
+        "Delete it, or the response that holds it.",
+        told.param,
+        HTTPStatus(told.code),
+    )
+
+
+def _ending_in_a_question(messages: Sequence[Message]) -> Sequence[Message]:
+    return messages if messages and messages[-1]["role"] == "user" else [*messages, _QUESTION]

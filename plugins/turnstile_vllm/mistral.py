@@ -1,0 +1,33 @@
+"""What a model or vLLM can write into a chat, and Mistral's tokenizer then refuses."""
+
+from collections.abc import Sequence
+
+from turnstile.history.messages import Message
+
+_ID_LENGTH = 9
+
+
+def for_mistral(messages: Sequence[Message]) -> list[Message]:
+    """The last message stays even if it is empty, because it may be one to continue."""
+    said = [message for message in messages[:-1] if not _is_empty_reply(message)]
+    return list(map(_with_short_ids, [*said, *messages[-1:]]))
+
+
+def _is_empty_reply(message: Message) -> bool:
+    return message.get("role") == "assistant" and not any(
+        map(message.get, ("content", "reasoning", "tool_calls"))
+    )
+
+
+def _with_short_ids(message: Message) -> Message:
+    """vLLM shortens the ids of calls in this way on chat completions, but not on responses."""
+    match message:
+        case {"role": "assistant", "tool_calls": [*calls]}:
+            return {**message, "tool_calls": [_shortened(call, "id") for call in calls]}
+        case {"role": "tool"}:
+            return _shortened(message, "tool_call_id")
+    return message
+
+
+def _shortened(holder: Message, key: str) -> Message:
+    return {**holder, key: holder[key][-_ID_LENGTH:]} if holder.get(key) else holder
