@@ -7,8 +7,10 @@ from turnstile.history.profile import Profile
 from turnstile.sessions.items import Item
 from turnstile.vocabulary import Vocabulary
 
+MediaFault = Callable[[Item], Awaitable[str | None]]
 
-async def _no_fault(item: Item) -> None:
+
+async def no_fault(item: Item) -> None:
     return None
 
 
@@ -26,5 +28,5 @@ class Model:
     is_harmony: bool = False
     """vLLM builds such a prompt without its renderer, so it cannot be truncated or left open."""
     bans_repeated_ngrams: bool = False
-    media_fault: Callable[[Item], Awaitable[str | None]] = _no_fault
+    media_fault: MediaFault = no_fault
     """Says why the model could never take the media of an item. It fetches no link."""

@@ -140,6 +140,14 @@ def _chat_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"type": "text", "text": part["text"]} if _is_text(part) else part
 
 
+def with_plain_text(item: Item) -> Item:
+    """A question that is one part of text has it as a string, as a client would resend it."""
+    match item:
+        case {"type": "message", "content": [{"type": "input_text", "text": text}]}:
+            return {**item, "content": text}
+    return item
+
+
 def without_built_in_calls(items: Iterable[Item]) -> list[Item]:
     """vLLM reports these calls in a response, but cannot read them back. The answer holds what they found."""
     return [item for item in items if item["type"] not in _BUILT_IN_CALLS]

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, BeforeValidator, Field
 
-from turnstile.api.routes.dependencies import Owner, TheClaim, TheGateway, TheSessions
+from turnstile.api.routes.dependencies import Owner, TheClaim, TheMediaFault, TheSessions
 from turnstile.api.routes.pages import Page, index_of, listing
 from turnstile.api.routes.usable import check_usable
-from turnstile.gateway import Gateway
+from turnstile.model import MediaFault, no_fault
 from turnstile.sessions.entries import items_of
 from turnstile.sessions.items import Item, normalised
 
@@ -89,22 +89,22 @@ class NewItems(BaseModel):
     items: Annotated[list[NewItem], Field(min_length=1, max_length=_MAX_ITEMS)]
 
 
-async def _stored(given: Iterable[BaseModel], gateway: Gateway) -> list[Item]:
+async def _stored(given: Iterable[BaseModel], media_fault: MediaFault) -> list[Item]:
     items = [normalised(item.model_dump(), "items") for item in given]
-    await check_usable(items, gateway.model)
+    await check_usable(items, media_fault)
     return items
 
 
 @router.post("")
 async def create_conversation(
-    gateway: TheGateway,
     sessions: TheSessions,
     owner: Owner,
     body: NewConversation | None = None,
     claim: TheClaim = None,
+    media_fault: TheMediaFault = no_fault,
 ) -> Any:
     body = body or NewConversation()
-    items = await _stored(body.items or (), gateway)
+    items = await _stored(body.items or (), media_fault)
     return (await sessions.conversations.create(owner, body.metadata or {}, items, claim)).public
 
 
@@ -139,12 +139,12 @@ async def delete_conversation(conversation_id: str, sessions: TheSessions, owner
 async def create_items(
     conversation_id: str,
     body: NewItems,
-    gateway: TheGateway,
     sessions: TheSessions,
     owner: Owner,
     claim: TheClaim = None,
+    media_fault: TheMediaFault = no_fault,
 ) -> Any:
-    items = await _stored(body.items, gateway)
+    items = await _stored(body.items, media_fault)
     added = listing(items)
     recorded = (claim, {"body": added}) if claim else None
     await sessions.conversations.add_items(owner, conversation_id, items, recorded)

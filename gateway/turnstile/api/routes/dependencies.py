@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 from turnstile.api.owners import owner_of
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
+from turnstile.model import MediaFault
 from turnstile.sessions.repeats import CLAIM, Claim
 from turnstile.sessions.session import Sessions
 
@@ -34,6 +35,11 @@ async def _claim(request: Request) -> Claim | None:
     return claim
 
 
+async def _media_fault(gateway: TheGateway) -> MediaFault:
+    return gateway.model.media_fault
+
+
+TheMediaFault = Annotated[MediaFault, Depends(_media_fault)]
 TheClaim = Annotated[Claim | None, Depends(_claim)]
 Owner = Annotated[str, Depends(_owner)]
 TheSessions = Annotated[Sessions, Depends(_sessions)]

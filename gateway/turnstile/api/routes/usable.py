@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from pydantic_core import PydanticSerializationError, to_json
 
 from turnstile.errors import Refusal
-from turnstile.model import Model
+from turnstile.model import MediaFault
 from turnstile.sessions.items import Item
 
 
-async def check_usable(items: Iterable[Item], model: Model) -> None:
+async def check_usable(items: Iterable[Item], media_fault: MediaFault) -> None:
     for index, item in enumerate(items):
-        if fault := _text_fault(item) or await model.media_fault(item):
+        if fault := _text_fault(item) or await media_fault(item):
             raise Refusal(f"`items[{index}]` cannot be used: {fault.rstrip('.')}.", f"items[{index}]")
 
 
