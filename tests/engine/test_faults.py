@@ -169,11 +169,11 @@ def schedule(trial, talkers, dice):
         silence = Fault(times=math.inf, drops_answer=True)
         trial.network(COMMIT_TIME + 2, on=COMMIT, drops_answer=True, then=silence)
 
-    faults = [
-        trial.lapse_the_leases,
-        trial.lapse_the_leases,
-        lambda: trial.during(trial.full(), dice.uniform(1, 2.5)),
-    ]
+    def fill():
+        with trial.full():  # For as long as the SDK goes on trying.
+            assert talkers.take(Turn("latecomer turn 0", "responses")).outcome == REFUSED
+
+    faults = [trial.lapse_the_leases, trial.lapse_the_leases, fill]
     if trial.proxy:
         faults += [
             lambda: trial.network(3, times=math.inf, answer_delay=late()),
@@ -216,7 +216,6 @@ def test_through_every_fault_each_acknowledged_turn_stands_once_and_no_refused_o
             fault()
         talkers.wait_for(12)
     turns = {turn.name: turn for turn in talkers.turns}
-    assert talkers.count(REFUSED), "no fault outlasted the SDK's retries"
 
     # From the store itself, because no client has the id of a copy, or of what it was not told of.
     conversations = {

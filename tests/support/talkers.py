@@ -153,7 +153,7 @@ class Talkers:
         self._seed = seed
         self._enough = threading.Event()
         self._running = []
-        self._shared = self._take(Turn("shared turn 0", "create")).conversation
+        self._shared = self.take(Turn("shared turn 0", "create")).conversation
 
     @contextmanager
     def talking(self, talkers):
@@ -180,7 +180,7 @@ class Talkers:
         goal = self.count(ACKNOWLEDGED) + more
         eventually(reached, 120)
 
-    def _take(self, turn):
+    def take(self, turn):
         self.turns.append(turn)
         return take(self._client, turn)
 
@@ -190,7 +190,7 @@ class Talkers:
         def turn(*ways, **where):
             time.sleep(dice.random() / 10)
             name = f"talker {talker} turn {next(numbers)}"
-            return self._take(
+            return self.take(
                 Turn(name, dice.choice(ways), dice.random() < 0.5, dice.random() < 0.25, **where)
             )
 
