@@ -27,6 +27,7 @@ from turnstile.sessions.families import Link, family_of
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
 from turnstile.sessions.listing import Listing, Position, conversation_folder, new_position, position_in
+from turnstile.sessions.renewal import with_margin
 from turnstile.sessions.repeats import Claim, Result
 from turnstile.sessions.stores import Change, Store
 from turnstile.sessions.writes import Overtaken, Write, settle
@@ -215,8 +216,9 @@ class Conversations:
         self._cache.pop(folder, None)
 
     def renewing(self, conversation: Conversation) -> list[Change]:
+        """For a chain that began in it, none of which may outlive it."""
         listed = self._listing.renewing(conversation.owner, conversation.head.position)
-        return [Change(conversation.folder, ttl=self._ttl), *listed]
+        return [Change(conversation.folder, ttl=with_margin(self._ttl)), *listed]
 
     # Its entries
 
@@ -304,8 +306,9 @@ class Conversations:
         folders = sorted({*decode(stored or b"[]")} - {response} | ({response} if running else set()))
         put = {"background": encode(folders)} if folders else {}
         change = Change(folder, remove=["background"], put=put, ttl=self._ttl)
+        expect = {(folder, "background"): stored} | ({(folder, "head"): head} if running else {})
         return Write(
-            [change], {(folder, "background"): stored} | ({(folder, "head"): head} if running else {})
+            [change, *self._listing.renewing(conversation.owner, conversation.head.position)], expect
         )
 
     @asynccontextmanager

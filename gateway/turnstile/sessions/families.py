@@ -144,7 +144,7 @@ class Families:
             visited += batch
             if len(unknown) < len(wanted):
                 return visited, wanted[len(unknown)]
-            wanted = _ancestors(batch[-1].link) if batch else ()
+            wanted = _beyond(batch) if batch else ()
         return visited, None
 
     async def _adoptive_family(self, owner: str, recent: Sequence[Member], link: Link) -> str:
@@ -166,6 +166,13 @@ class Families:
             if not await self._store.write(changes, {(one.member[0], "link"): one.stored for one in batch}):
                 return False
         return True
+
+
+def _beyond(batch: Sequence[_Visited]) -> list[Member]:
+    """The ancestors of the last. The first release left no gaps, but its later links pass over the holes."""
+    last = batch[-1].member
+    lines = ([one.member, *_ancestors(one.link)] for one in reversed(batch))
+    return list(dict.fromkeys(at for line in lines if last in line for at in line[line.index(last) + 1 :]))
 
 
 def _ancestors(link: Link) -> list[Member]:

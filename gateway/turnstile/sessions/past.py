@@ -49,6 +49,7 @@ class Past:
             with suppress(NotFound):
                 conversation = await sessions.conversations.load(owner, conversation_id)
                 entries = [*conversation.entries[:count], *entries]
+                await sessions.store.write(sessions.conversations.renewing(conversation))
         reading = chain.edition or object(), conversation and conversation.reading
         notebook = sessions.notebook(entries, reading=reading)
         return cls(sessions, owner, notebook, entries, chain.next, conversation, chain=chain)

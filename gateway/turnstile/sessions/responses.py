@@ -145,11 +145,12 @@ class Responses:
             raise Refusal("That response has not finished, so nothing can follow it.", field)
         last = Link(**decode(stored))
         lineage = await self._families.lineage(owner, folder, last, family.decode() if family else None)
-        members = lineage.members
+        # Deleted ones stay in, so that whoever follows the chain comes by their gaps, and renews them.
+        members, ancestors = lineage.members, [(folder, last.version), *last.ancestors][:_ANCESTORS]
         return Chain(
             await self._entries(members[::-1]),
             [folder for folder, _ in members],
-            Link(members[:_ANCESTORS], last.conversation),
+            Link(ancestors, last.conversation),
             lineage.family,
             lineage.edition,
         )
