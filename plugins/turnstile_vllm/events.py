@@ -10,6 +10,7 @@ from openai.types.responses import ResponseErrorEvent
 from vllm.entrypoints.openai.responses.protocol import ResponseIncompleteEvent
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
+from turnstile.api.errors import error_event
 from turnstile.errors import Failure, Refusal
 from turnstile.inflight.turn import Turn
 from turnstile.stops.endings import Cause
@@ -84,9 +85,4 @@ def _as_refusal(turn: Turn, error: Exception) -> Refusal:
 
 
 def _error_event(refusal: Refusal, number: int) -> ResponseErrorEvent:
-    code = "invalid_request_error" if refusal.status < HTTPStatus.INTERNAL_SERVER_ERROR else "server_error"
-    error: dict[str, Any] = {"code": code, "message": str(refusal), "param": refusal.field}
-    # OpenAI's SDKs raise only for an event that has the key `error`.
-    return ResponseErrorEvent(type="error", sequence_number=number, **error).model_copy(
-        update={"error": error}
-    )
+    return ResponseErrorEvent(**error_event(refusal), sequence_number=number)

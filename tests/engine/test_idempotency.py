@@ -1,12 +1,13 @@
 """`Idempotency-Key`: a repeat gets the first one's result, and stores nothing more."""
 
+from itertools import groupby
 from uuid import uuid4
 
 import openai
 import pytest
 
 from tests.support.apis import ask, ask_later, post, user
-from tests.support.live import Running
+from tests.support.live import ENDLESS, Running
 from tests.support.processes import eventually
 from tests.support.prompts import END, TOOLS
 from tests.support.script import say
@@ -146,3 +147,31 @@ def test_a_repeat_does_not_bring_back_what_was_deleted(server, client, conversat
     client.conversations.items.delete(reply.id, conversation_id=conversation)
     refused = post(server, api, script, **fields)
     assert (refused.status_code, count(client, conversation)) == (openai.NotFoundError.status_code, 1)
+
+
+def test_a_repeat_does_not_get_a_later_response_that_took_its_id(server, key):
+    script, name = say("First", END), uuid4().hex
+    ask(server, "responses", script, request_id=name, headers=key)
+    ask(server, "responses", say("Second", END), request_id=name)
+    assert post(server, "responses", script, request_id=name, headers=key).status_code == 404
+
+
+def test_a_replayed_response_has_the_events_of_the_first(tuned, key):
+    script = say("<think>", "Hm.", "</think>", "Yes.", END)
+    first, repeat = (ask(tuned, "responses", script, stream=True, headers=key) for _ in range(2))
+    kinds = [[kind for kind, _ in groupby(event["type"] for event in one.events)] for one in (first, repeat)]
+    assert (repeat.reasoning, kinds[1]) == ("Hm.", kinds[0])
+
+
+def test_a_streamed_repeat_of_a_running_background_response_begins_at_once(client, key):
+    def create():
+        fields = {"input": "Hi", "background": True, "stream": True, "max_output_tokens": ENDLESS}
+        return client.responses.create(model=NAME, extra_headers=key, extra_body=body, **fields)
+
+    body = {"vllm_xargs": say("Hello", step_ms=20)}
+    with create() as first:
+        running = next(first).response.id
+    with create() as repeat:
+        assert next(repeat).response.id == running
+        cancelled = client.responses.cancel(running)
+        assert list(repeat)[-1].response == cancelled

@@ -15,17 +15,19 @@ from tests.support.prompts import END, SAMPLED, next_turn, prompt_for
 from tests.support.script import ids, say
 from tests.support.server import NEW_KEY
 
+SYSTEM = {"role": "system", "content": "It is late."}
+
 
 @pytest.fixture
 def secret():
     return uuid4().hex
 
 
-def is_stored(server, text):
+def copies(server, text):
     with closing(sqlite3.connect(server.folder / "turnstile/store.db")) as db:
         forms = text.encode(), array("I", ids(text)).tobytes()
         query = "SELECT count(*) FROM entries WHERE instr(value, ?) OR instr(value, ?)"
-        return db.execute(query, forms).fetchone()[0] > 0
+        return db.execute(query, forms).fetchone()[0]
 
 
 def test_an_owner_lists_its_own_conversations_newest_first(tuned):
@@ -60,7 +62,7 @@ def test_under_sampled_store_false_writes_nothing_and_still_keeps_the_ids(server
     first = prompt_for(server, [user(secret)], api, "hel", "lo", END, **fields)
     second = prompt_for(server, [user(secret), assistant("hello"), user("R")], api, END, **fields)
     assert second == first + ids("hel", "lo") + next_turn("R")
-    assert is_stored(server, secret) is (store is None)
+    assert bool(copies(server, secret)) is (store is None)
 
 
 def test_a_deleted_item_is_in_no_later_turns_ids(server, secret):
@@ -71,7 +73,7 @@ def test_a_deleted_item_is_in_no_later_turns_ids(server, secret):
         ask(server, "responses", say("hel", "lo", END), messages=[user(text)], **fields)
     first = client.conversations.items.list(conversation, order="asc").data[0]
     client.conversations.items.delete(first.id, conversation_id=conversation)
-    assert not is_stored(server, secret)
+    assert not copies(server, secret)
 
 
 def test_deleting_a_conversation_deletes_its_running_background_response(server, secret):
@@ -81,10 +83,47 @@ def test_deleting_a_conversation_deletes_its_running_background_response(server,
     running = post(
         server, "responses", say(step_ms=20), messages=[user(secret)], max_tokens=ENDLESS, **fields
     )
-    assert is_stored(server, secret)
+    assert copies(server, secret)
     client.conversations.delete(conversation)
     with pytest.raises(openai.NotFoundError):
         client.responses.input_items.list(running.json()["id"])
     server.http.post(f"/v1/requests/{secret[:8]}/cancel")
     eventually(lambda: not live(server, secret[:8]))
-    assert not is_stored(server, secret)
+    assert not copies(server, secret)
+
+
+@pytest.mark.parametrize("way", ["conversation", "previous_response_id"])
+def test_a_prompt_that_a_later_reply_echoes_goes_with_what_it_spells_out(server, secret, way):
+    client = server.openai()
+    on = {"conversation": client.conversations.create().id} if way == "conversation" else {}
+    first = ask(server, "responses", say("A", END), messages=[user(secret)], **on)
+    echoing = {"enable_response_messages": True, **(on or {way: first.id})}
+    later = post(server, "responses", say("B", END), **echoing).json()
+    ask(server, "responses", say("C", END), previous_response_id=later["id"])
+    assert secret in str(later["input_messages"])
+    assert server.http.get(f"/v1/responses/{later['id']}").json() == later
+    if on:
+        ask(server, "chat", say(END), return_prompt_text=True, headers={"Idempotency-Key": secret[:8]}, **on)
+        item = client.conversations.items.list(on[way], order="asc").data[0]
+        client.conversations.items.delete(item.id, conversation_id=on[way])
+    else:
+        client.responses.delete(first.id)
+    assert not copies(server, secret)
+    assert server.http.get(f"/v1/responses/{later['id']}").json() == later | {"input_messages": None}
+
+
+def test_a_resent_chat_with_a_clock_stores_each_question_once(server, secret):
+    talk = [user(" ".join(secret * 2))]
+    for minute in range(4):
+        clock = {"role": "system", "content": f"It is minute {minute}."}
+        reply = ask(
+            server, "chat", say(f"{secret[:8]} {minute}", END), messages=[clock, *talk], history=SAMPLED
+        )
+        talk += [assistant(reply.text), user("Go on.")]
+    assert copies(server, " ".join(secret * 2)) == 1
+
+    # The last turn's ids are whole all the same.
+    script = say("hel", "lo", END)
+    ask(server, "chat", script, messages=[SYSTEM, *talk], history=SAMPLED)
+    again = prompt_for(server, [SYSTEM, *talk, assistant("hello"), user("R")], history=SAMPLED)
+    assert again == server.given(script)["prompt"] + ids("hel", "lo") + next_turn("R")

@@ -2,6 +2,7 @@
 
 import json
 from http import HTTPStatus
+from typing import Any
 
 from starlette.responses import Response
 
@@ -20,6 +21,13 @@ _ANTHROPIC_TYPES = {
 def openai_error(refusal: Refusal) -> dict[str, object]:
     kind = f"{refusal.status.phrase.replace(' ', '').removesuffix('Error')}Error"
     return {"error": {"message": str(refusal), "type": kind, "param": refusal.field, "code": refusal.code}}
+
+
+def error_event(refusal: Refusal) -> dict[str, Any]:
+    """For a stream of the Responses API. OpenAI's SDKs raise only for an event that has the key `error`."""
+    code = "invalid_request_error" if refusal.status < HTTPStatus.INTERNAL_SERVER_ERROR else "server_error"
+    error = {"code": code, "message": str(refusal), "param": refusal.field}
+    return {"type": "error", **error, "error": error}
 
 
 def error_response(refusal: Refusal, path: str, *, close: bool = False) -> Response:

@@ -6,22 +6,21 @@ import json
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive
 
-from turnstile.api.replay import events_of
+from turnstile.api.replay import replayed
 from turnstile.errors import Refusal
 from turnstile.sessions.repeats import HEADER, Claim, Result
-from turnstile.sessions.responses import RUNNING
 from turnstile.sessions.session import Sessions
 
 _LONGEST_KEY = 255
-_POLL = 0.2
-_REPLAYED = {"Idempotent-Replayed": "true"}
+_REPLAYED = {"Idempotent-Replayed": "true", "X-Accel-Buffering": "no"}
 
 adds_items = re.compile("/v1/conversations(/[^/]+/items)?").fullmatch
 """The routes that store something without taking a turn."""
@@ -67,17 +66,13 @@ class Keyed:
 
     async def _replay(self, result: Result, sessions: Sessions, owner: str) -> Response:
         if "chunks" in result:
-            return _stream(f"data: {data}" for data in (*map(json.dumps, result["chunks"]), "[DONE]"))
-        body = result.get("body") or await sessions.responses.get(owner, result["response"])
-        if not self._streamed or body["object"] != "response":
-            return JSONResponse(body, headers=_REPLAYED)
-        while body["status"] in RUNNING:  # A background response's events are not stored.
-            await asyncio.sleep(_POLL)
-            body = await sessions.responses.get(owner, body["id"])
-        return _stream(f"event: {event['type']}\ndata: {json.dumps(event)}" for event in events_of(body))
+            return _stream([f"data: {data}\n\n" for data in (*map(json.dumps, result["chunks"]), "[DONE]")])
+        fetch = partial(sessions.responses.get, owner, *result.get("response", ()))
+        body = result.get("body") or await fetch()
+        if self._streamed and body["object"] == "response":
+            return _stream(replayed(body, fetch))
+        return JSONResponse(body, headers=_REPLAYED)
 
 
-def _stream(events: Iterable[str]) -> Response:
-    return Response(
-        "".join(f"{event}\n\n" for event in events), headers=_REPLAYED, media_type="text/event-stream"
-    )
+def _stream(events: Iterable[str] | AsyncIterator[str]) -> Response:
+    return StreamingResponse(events, headers=_REPLAYED, media_type="text/event-stream")

@@ -1,28 +1,47 @@
-"""A finished response as a stream of events, in which each text comes as one delta."""
+"""A stored response as a stream of events, in which each text comes as one delta."""
 
-from collections.abc import Iterator, Mapping
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from itertools import count
 from typing import Any
+
+from turnstile.api.errors import error_event
+from turnstile.errors import Refusal
+from turnstile.sessions.responses import RUNNING
 
 Event = dict[str, Any]
 
 _LAST = {"completed": "response.completed", "failed": "response.failed"}
-_PARTS = {"output_text": "content_part", "reasoning_text": "reasoning_part"}
+_TEXTS = ("output_text", "reasoning_text")
+_POLL = 0.25
 
 
-def events_of(response: Mapping[str, Any]) -> Iterator[Event]:
-    for number, event in enumerate(_events(response)):
-        yield {**event, "sequence_number": number}
+async def replayed(
+    response: Mapping[str, Any], fetch: Callable[[], Awaitable[Mapping[str, Any]]]
+) -> AsyncIterator[str]:
+    """A background response's events are not stored, so one that is still running is polled to its end."""
+    numbers = count()
 
+    def sent(event: Event) -> str:
+        return f"event: {event['type']}\ndata: {json.dumps({**event, 'sequence_number': next(numbers)})}\n\n"
 
-def _events(response: Mapping[str, Any]) -> Iterator[Event]:
     begun = {**response, "status": "in_progress", "output": []}
     begun |= dict.fromkeys(("usage", "error", "incomplete_details"))
-    yield {"type": "response.created", "response": begun}
-    yield {"type": "response.in_progress", "response": begun}
+    yield sent({"type": "response.created", "response": begun})
+    yield sent({"type": "response.in_progress", "response": begun})
+    try:
+        while response["status"] in RUNNING:
+            yield ": keep-alive\n\n"
+            await asyncio.sleep(_POLL)
+            response = await fetch()
+    except Refusal as refusal:
+        yield sent(error_event(refusal))
+        return
     for index, item in enumerate(response["output"]):
         for event in _item_events(item):
-            yield {**event, "output_index": index}
-    yield {"type": _LAST.get(response["status"], "response.incomplete"), "response": response}
+            yield sent({**event, "output_index": index})
+    yield sent({"type": _LAST.get(response["status"], "response.incomplete"), "response": response})
 
 
 def _item_events(item: Mapping[str, Any]) -> Iterator[Event]:
@@ -34,16 +53,16 @@ def _item_events(item: Mapping[str, Any]) -> Iterator[Event]:
         yield {"type": f"{kind}.delta", "delta": arguments, **within}
         yield {"type": f"{kind}.done", "name": item["name"], "arguments": arguments, **within}
     for index, part in enumerate(item.get("content") or ()):
-        if part["type"] in _PARTS:
+        if part["type"] in _TEXTS:
             for event in _part_events(part):
                 yield {**event, **within, "content_index": index}
     yield {"type": "response.output_item.done", "item": item}
 
 
 def _part_events(part: Mapping[str, Any]) -> Iterator[Event]:
-    text, frame = f"response.{part['type']}", f"response.{_PARTS[part['type']]}"
+    text = f"response.{part['type']}"
     logprobs = {"logprobs": part.get("logprobs") or []} if part["type"] == "output_text" else {}
-    yield {"type": f"{frame}.added", "part": {**part, "text": ""}}
+    yield {"type": "response.content_part.added", "part": {**part, "text": ""}}
     yield {"type": f"{text}.delta", "delta": part["text"], **logprobs}
     yield {"type": f"{text}.done", "text": part["text"], **logprobs}
-    yield {"type": f"{frame}.done", "part": part}
+    yield {"type": "response.content_part.done", "part": part}

@@ -29,6 +29,15 @@ def reply_keys(scope: str, messages: Sequence[Message]) -> dict[str, range]:
     return keys
 
 
+def loose_keys(scope: str, messages: Sequence[Message]) -> list[str]:
+    """A key for each reply that depends on the replies alone, and so survives a clock in the instructions."""
+    digest, keys = hashlib.sha256(_line(["loose", scope])), []
+    for reply in replies_in(messages):
+        digest.update(_line(_visible(messages[reply.start : reply.stop])))
+        keys.append(digest.hexdigest())
+    return keys
+
+
 def _visible(reply: Iterable[Message]) -> list[object]:
     text, calls = "", []
     for message in reply:

@@ -32,6 +32,7 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any, Literal
 
 from turnstile import metrics
@@ -44,7 +45,7 @@ from turnstile.history.profile import Profile
 from turnstile.history.prompt import Memory, Prompt, build, repair
 from turnstile.history.resuming import resume
 from turnstile.history.template import Template
-from turnstile.history.transcript import reply_keys
+from turnstile.history.transcript import loose_keys, reply_keys
 from turnstile.history.truncation import Window
 from turnstile.inflight.engine import Choice, Engine, NoEngine
 from turnstile.inflight.options import Options, downgrade
@@ -52,6 +53,7 @@ from turnstile.pacing import wait_in_line
 from turnstile.sessions.codec import folder_of
 from turnstile.sessions.continuation import Continuation, as_message, without_empty_replies
 from turnstile.sessions.items import Item, from_messages, without_built_in_calls
+from turnstile.sessions.notebook import Notebook
 from turnstile.sessions.repeats import CLAIM, Result
 from turnstile.sessions.responses import failed
 from turnstile.sessions.session import Session, Sessions
@@ -123,6 +125,7 @@ class Turn:
         self._engine: Engine = NoEngine()
         self._deadline: asyncio.TimerHandle | None = None
         self._interrupt = asyncio.Event()
+        self._notebook: Notebook | None = None
         self._announced = False
         self._finished = 0
         self._reported: set[Cause] = set()
@@ -212,7 +215,7 @@ class Turn:
         if policy.needs_notes:
             assert sessions is not None
             owner, private = self.owner or "", self.options.storage.private
-            notebook = (
+            self._notebook = notebook = (
                 self.session.notebook if self.session else sessions.notebook(owner=owner, private=private)
             )
             scope = folder_of("scope", owner, self.options.model)
@@ -415,15 +418,20 @@ class Turn:
             cut = written if is_cut and self.profile and len(self.choices) == 1 else None
             await self.session.commit(outputs, self._note(choice, reply), response, cut, result)
             self._move("stored")
-        elif self.memory and (noted := self._note(choice, reply)):
+        elif self.memory and self._notebook and (noted := self._note(choice, reply)):
+            likeness = partial(loose_keys, self.memory.scope, self._ending_in(reply))
             with suppress(Unavailable):  # The reply is sound; the next turn will fall back, and be counted.
-                await self.memory.notes.write(*noted)
+                await self._notebook.write(*noted, likeness)
+
+    def _ending_in(self, reply: Sequence[Message]) -> list[Message]:
+        assert self.profile is not None
+        return [*self.transcript, *repair(reply, self.profile)[0]]
 
     def _note(self, choice: Choice, reply: Sequence[Message]) -> tuple[str, Note, list[int]] | None:
         """The reply's key, its note and its ids, if the history policy needs them."""
         if not (self.memory and self.profile and self.prompt):
             return None
-        *_, key = reply_keys(self.memory.scope, [*self.transcript, *repair(reply, self.profile)[0]])
+        *_, key = reply_keys(self.memory.scope, self._ending_in(reply))
         fingerprint = self.memory.fingerprint if self.options.policy.tokens is Tokens.SAMPLED else None
         text = "".join(map(text_of, reply))
         note = note_of(choice.reply, text, len(choice.prompt), self.profile, fingerprint, self.prompt.dropped)

@@ -21,7 +21,7 @@ class Background:
     def __init__(self, past: Past, response: Mapping[str, Any], inputs: Sequence[Item]) -> None:
         self._past = past
         self._store = past.sessions.store
-        self._id = response["id"]
+        self._result = {"response": (response["id"], past.link.version)}
         self._announcement = past.followed_by(response, len(inputs), {"turn": Entry.encode(inputs)})
         self._folder = self._announcement.folder
         self.lease = past.sessions.responses.lease(self._folder)
@@ -34,7 +34,7 @@ class Background:
             write = Write([self._announcement], witness=self._as_announced("link"))
             write += await self._past.sessions.responses.replacing(self._folder, outdated)
             write += await self._tracking(running=True)
-            return write + await claim.recording({"response": self._id}, outdated) if claim else write
+            return write + await claim.recording(self._result, outdated) if claim else write
 
         await settle(self._store, plan)
 

@@ -1,7 +1,8 @@
 """The one write that stores a finished turn.
 
 Ids are kept where deleting any turn that they spell out will delete them too: with the conversation, with
-the response if they spell out only its own turn, and otherwise with its family.
+the response if they spell out only its own turn, and otherwise with its family. The same goes for the whole
+prompt, which a response holds as `input_messages` if its request asked for that.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,11 +24,16 @@ Noted = tuple[str, Note, list[int]]
 
 @dataclass(frozen=True, slots=True)
 class _Filed:
-    """What a note adds to each folder."""
+    """What is kept in each folder besides the turn's items."""
 
     conversation: Mapping[str, bytes] = field(default_factory=dict)
     response: Mapping[str, bytes] = field(default_factory=dict)
     family: Mapping[str, bytes] = field(default_factory=dict)
+
+    def with_prompt(self, past: Past, messages: object) -> "_Filed":
+        name = f"prompt:{past.link.version}"
+        response = {**self.response, "prompt": encode([past.family, name])}
+        return replace(self, response=response, family={**self.family, name: encode(messages)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +54,16 @@ class Commit:
         own, folder, repeat, copies = Write(), None, None, 0
         if self.recorded:
             repeat, copies = self.recorded[0].folder, len(encode(self.recorded[1]))
-        if self.response:
-            turn = self.entry(copies=len(encode(self.response)) + len(encode(asdict(past.link))))
-            change = past.followed_by(self.response, self.inputs, {"turn": turn, **filed.response})
-            folder, copies = change.folder, copies + sum(map(len, change.put.values()))
+        if response := self.response:
+            turn = self.entry(copies=len(encode(response)) + len(encode(asdict(past.link))))
+            if past.entries and response.get("input_messages"):
+                filed = filed.with_prompt(past, response["input_messages"])
+                response = {**response, "input_messages": None}
+            change = past.followed_by(response, self.inputs, {"turn": turn, **filed.response})
+            folder, copies = (
+                change.folder,
+                copies + sum(map(len, [*change.put.values(), *filed.family.values()])),
+            )
             own = Write(
                 [change, *self._beside(folder)], witness={(folder, "response"): change.put["response"]}
             )
@@ -110,13 +122,16 @@ class Commit:
             return past.notebook.pointing(self.noted[0], (response, f"note:{past.link.version}"))
         return []
 
-    async def _to_the_family(self, ids: Mapping[str, bytes], outdated: bool) -> Write:
-        """Unless a turn that the `ids` may spell out has been deleted meanwhile."""
-        chain, sessions = self.past.chain, self.past.sessions
-        if not (ids and chain and chain.edition):
+    async def _to_the_family(self, values: Mapping[str, bytes], outdated: bool) -> Write:
+        """Unless a turn that they may spell out has been deleted meanwhile, which a lock rules out."""
+        past, sessions = self.past, self.past.sessions
+        if not values:
             return Write()
-        edition = chain.family, "edition"
-        if outdated and await sessions.store.read([edition]) != [chain.edition]:
+        put = {**values, "owner": past.owner.encode()}
+        write = Write([Change(past.family, put=put, ttl=sessions.settings.store_ttl)])
+        if not past.chain:
+            return write
+        place, edition = (past.family, "edition"), past.chain.edition
+        if not edition or (outdated and await sessions.store.read([place]) != [edition]):
             return Write()
-        change = Change(chain.family, put=ids, ttl=sessions.settings.store_ttl)
-        return Write([change], {edition: chain.edition})
+        return write + Write(expect={place: edition})

@@ -21,14 +21,14 @@ from typing import Any
 from turnstile.errors import NotFound, Refusal
 from turnstile.sessions.cache import Cache
 from turnstile.sessions.codec import decode, encode
-from turnstile.sessions.deletion import deletion_of, without_copies
+from turnstile.sessions.deletion import deletion_of, responses_of
 from turnstile.sessions.entries import CACHE_SIZE, Entry, check_size
 from turnstile.sessions.families import Link, family_of
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
 from turnstile.sessions.listing import Listing, Position, conversation_folder, new_position, position_in
 from turnstile.sessions.renewal import with_margin
-from turnstile.sessions.repeats import Claim, Result
+from turnstile.sessions.repeats import Claim, Result, without_result
 from turnstile.sessions.stores import Change, Store
 from turnstile.sessions.writes import Overtaken, Write, settle
 from turnstile.settings import Settings
@@ -84,6 +84,11 @@ class Conversation:
     def has_the_entries_of(self, other: "Conversation") -> bool:
         ours, theirs = ((one.head.edition, one.head.entries, one.last) for one in (self, other))
         return ours == theirs
+
+    @property
+    def responses(self) -> list[str]:
+        """The folders of those that were stored with its turns."""
+        return [entry.response for entry in self.entries if entry.response]
 
     @property
     def family(self) -> str:
@@ -203,10 +208,11 @@ class Conversations:
         async def plan(outdated: bool) -> Write:
             conversation = await self.load(owner, conversation_id)
             (background,) = await self._store.read([(folder, "background")])
-            folders = [folder, conversation.family, *decode(background or b"[]")]
+            running = decode(background or b"[]")
+            responses = await responses_of(conversation_id, [*conversation.responses, *running], self._store)
             changes = [
-                *(Change(gone, clear=True) for gone in folders),
-                *without_copies(conversation.entries),
+                *(Change(gone, clear=True) for gone in (folder, conversation.family, *responses)),
+                *(without_result(entry.repeat) for entry in conversation.entries if entry.repeat),
                 self._listing.removing(owner, conversation.head.position),
             ]
             expect = {(folder, "head"): conversation.stored, (folder, "background"): background}
@@ -285,7 +291,8 @@ class Conversations:
 
     async def delete_item(self, owner: str, conversation_id: str, item_id: str) -> Head:
         async with self._editing(owner, conversation_id, to_delete=True) as (conversation, lease):
-            deletion = await deletion_of(item_id, conversation.folder, conversation.entries, self._store)
+            responses = await responses_of(conversation_id, conversation.responses, self._store)
+            deletion = deletion_of(item_id, conversation.folder, conversation.entries, responses)
             derived = Write([Change(conversation.family, clear=True)]) + deletion.derived
             # The edition is not the next number, which a write that a failover has lost may have used.
             counts = {"size": deletion.size, "edition": secrets.randbits(48)}

@@ -1,14 +1,17 @@
-"""What must go with a deleted item: its copies, and the notes from there on, whose ids spell it out."""
+"""What must go with a deleted item: its copies, and whatever spells out the prompt of a later turn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from turnstile.errors import NotFound
 from turnstile.sessions.codec import decode
 from turnstile.sessions.entries import Entry
+from turnstile.sessions.families import Link
 from turnstile.sessions.repeats import without_result
 from turnstile.sessions.stores import Change, Store
 from turnstile.sessions.writes import Write
+
+_BATCH = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +24,8 @@ class Deletion:
     """Of the conversation afterwards."""
 
 
-async def deletion_of(item_id: str, folder: str, entries: Sequence[Entry], store: Store) -> Deletion:
+def deletion_of(item_id: str, folder: str, entries: Sequence[Entry], versions: Mapping[str, str]) -> Deletion:
+    """`versions` is what `responses_of` gives."""
     rewritten = _without_item(entries, item_id)
     first = min(rewritten)
     later = [entry for n, entry in enumerate(entries) if n > first and n not in rewritten]
@@ -31,20 +35,16 @@ async def deletion_of(item_id: str, folder: str, entries: Sequence[Entry], store
         put={f"turn:{n}": entry for n, entry in rewritten.items()},
         essential=True,
     )
-    derived = [
-        *without_copies([entries[n] for n in rewritten]),
-        *await _without_notes([entry.response for entry in later if entry.response and entry.note], store),
-    ]
+    derived = [without_result(entry.repeat) for entry in entries[first:] if entry.repeat]
+    for n, entry in enumerate(entries[first:], first):
+        if entry.response and (version := versions.get(entry.response)):
+            if n in rewritten:
+                derived.append(Change(entry.response, clear=True))
+            elif entry.note:
+                derived.append(Change(entry.response, remove=[f"note:{version}", f"ids:{version}"]))
     size = sum(entry.total for entry in entries[:first]) + sum(map(len, rewritten.values()))
     size += sum(entry.total - entry.noted for entry in later)
     return Deletion(change, Write(derived, witness={(folder, f"turn:{first}"): rewritten[first]}), size)
-
-
-def without_copies(entries: Sequence[Entry]) -> list[Change]:
-    return [
-        *(Change(entry.response, clear=True) for entry in entries if entry.response),
-        *(without_result(entry.repeat) for entry in entries if entry.repeat),
-    ]
 
 
 def _without_item(entries: Sequence[Entry], item_id: str) -> dict[int, bytes]:
@@ -59,10 +59,16 @@ def _without_item(entries: Sequence[Entry], item_id: str) -> dict[int, bytes]:
     return rewritten
 
 
-async def _without_notes(responses: Sequence[str], store: Store) -> list[Change]:
-    links = await store.read([(folder, "link") for folder in responses]) if responses else []
-    return [
-        Change(folder, remove=[f"{kind}:{decode(link)['version']}" for kind in ("note", "ids")])
-        for folder, link in zip(responses, links, strict=True)
-        if link
-    ]
+async def responses_of(conversation_id: str, folders: Sequence[str], store: Store) -> dict[str, str]:
+    """The version in each of the folders that still holds a turn of this conversation.
+
+    A caller may have used a response's id again, for something else.
+    """
+    versions = {}
+    for start in range(0, len(folders), _BATCH):
+        batch = folders[start : start + _BATCH]
+        for folder, stored in zip(batch, await store.read([(at, "link") for at in batch]), strict=True):
+            link = Link(**decode(stored)) if stored else Link()
+            if link.conversation and link.conversation[0] == conversation_id and not link.ancestors:
+                versions[folder] = link.version
+    return versions

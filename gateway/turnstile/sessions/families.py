@@ -4,10 +4,11 @@ The responses that descend from one first response, or from one conversation, ar
 
     edition    a random value
     ids:V      the ids of a response, if they spell out more than its own turn
+    prompt:V   the same for its `input_messages`
     owner
 
-Deleting any member clears that folder. So nothing that spells out the deleted turn is left, and every
-process sees from the edition that what it has cached of the family is out of date.
+Deleting a member clears that folder of all but what its ancestors put there. So nothing that spells out the
+deleted turn is left, and every process sees from the edition that what it has cached is out of date.
 """
 
 import time
@@ -22,6 +23,7 @@ from turnstile.sessions.cache import Cache
 from turnstile.sessions.codec import decode, folder_of, new_id
 from turnstile.sessions.renewal import is_fresh, renew, with_margin
 from turnstile.sessions.stores import Change, Store
+from turnstile.sessions.writes import Write
 
 Member = tuple[str, str]
 """A response's folder and version."""
@@ -87,7 +89,7 @@ class Families:
         recent = [(folder, link.version), *_ancestors(link)]
         family = family or await self._adoptive_family(owner, recent, link)
         while True:
-            tree = await self._tree(owner, family, recent)
+            tree = await self._current_tree(owner, family, recent)
             visited, joined = await self._walk(recent, tree.parents)
             try:
                 if await self._enrol(visited, family):
@@ -105,11 +107,21 @@ class Families:
             at = tree.parents[at]
         return Lineage(members, family, tree.edition)
 
-    async def _tree(self, owner: str, family: str, recent: Sequence[Member]) -> _Tree:
-        """The cached tree, if it still holds.
+    async def without(self, owner: str, family: str, link: Link) -> Write:
+        """What becomes of the family's folder when the response with this link is deleted."""
+        values, kept = await self._store.read_folder(family), {}
+        if values.keys() - {"edition", "owner"}:
+            ancestors = {one.link.version for one in (await self._walk(_ancestors(link)))[0]}
+            kept = {name: value for name, value in values.items() if name.partition(":")[2] in ancestors}
+        put = {**kept, "owner": owner.encode()} if kept else {}
+        change = Change(family, clear=True, put=put, ttl=with_margin(self._ttl), essential=True)
+        return Write([change], {(family, name): value for name, value in kept.items()})
 
-        The last few members are looked for too: the first release deletes one without ending the edition,
-        and a failover may lose one.
+    async def _current_tree(self, owner: str, family: str, recent: Sequence[Member]) -> _Tree:
+        """The cached tree if it still holds, and otherwise an empty one.
+
+        It begins an edition if there is none, or if one of the last few members has gone without ending it:
+        the first release deletes in that way, and a failover may lose one.
         """
         tree: _Tree = self._cache.get(family) or _Tree(None)
         known = [(member[0], "family") for member in recent if member in tree.parents]
@@ -118,9 +130,9 @@ class Families:
             return tree
         with suppress(StoreFull):
             while edition is None or (edition == tree.edition and not all(there)):
-                new = uuid4().bytes
+                new, ttl = uuid4().bytes, with_margin(self._ttl)
                 put = {"edition": new, "owner": owner.encode()}
-                change = Change(family, clear=True, put=put, ttl=with_margin(self._ttl), essential=True)
+                change = Change(family, clear=bool(edition), put=put, ttl=ttl, essential=True)
                 if await self._store.write([change], {(family, "edition"): edition}):
                     return _Tree(new)
                 (edition,) = await self._store.read([(family, "edition")])

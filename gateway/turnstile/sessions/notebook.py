@@ -8,12 +8,13 @@ and a folder named by each reply's key points a resent transcript at that reply'
 
     reply:KEY      newest
 
-If the request said `store: false`, its note is kept in this process's memory instead.
+If the request said `store: false`, its note is kept in this process's memory instead. Only another such
+request finds it, since its ids may hold reasoning that the client never sends again.
 """
 
 import time
 from array import array
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -93,7 +94,7 @@ class Notebook:
 
     async def find(self, keys: Sequence[str]) -> dict[str, Note]:
         if self._resent:
-            found = {key: self._unstored[key] for key in keys if key in self._unstored}
+            found = {key: self._unstored[key] for key in keys if self._private and key in self._unstored}
             found |= await self._look_up([key for key in keys if key not in found])
             self._found = {key: found[key] for key in keys if key in found}
         return {key: self._found[key].note for key in keys if key in self._found}
@@ -203,26 +204,33 @@ class Notebook:
         self._unstored.pop(key, None)
         return [Change(f"reply:{key}", put={"newest": encode(note)}, ttl=with_margin(self._ttl))]
 
-    async def write(self, key: str, note: Note, ids: list[int]) -> None:
-        """Keep the note of a turn that is not stored itself."""
+    async def write(
+        self, key: str, note: Note, ids: list[int], loose_keys: Callable[[], Sequence[str]] = tuple
+    ) -> None:
+        """Keep the note of a turn that is not stored itself.
+
+        If its prompt was built afresh, the `loose_keys` of its replies lead to ids to write a patch against.
+        """
         if self._private:
             place = (_UNSTORED, new_id("ids")) if note.sample else None
             if place:
                 self._unstored[place] = self._segment(ids)
             self._unstored[key] = StoredNote(key, note, place)
             return
+        loose = loose_keys() if note.sample and not self._base else ()
+        for earlier in (await self._look_up(loose[-2:-1])).values():
+            await self._build_on(earlier)
         folder = new_id("note:turn")
         put = {**self.entries(key, note, ids, folder, ""), "owner": self._owner.encode()}
-        await self._store.write(
-            [Change(folder, put=put, ttl=self._ttl), *self.pointing(key, (folder, "note"))]
-        )
+        pointers = [change for name in (key, *loose[-1:]) for change in self.pointing(name, (folder, "note"))]
+        await self._store.write([Change(folder, put=put, ttl=self._ttl), *pointers])
 
     def _segment(self, ids: list[int]) -> Segment:
         new = array("I", ids)
         if self._base is None:
             return Segment(None, 0, new)
         base, old = self._base
-        if base.segment is None or (self._is_unstored(base) and not self._private):
+        if base.segment is None:
             return Segment(None, 0, new)
         if count := self._inherited(new):
             return Segment(base.segment, count, new[count:])

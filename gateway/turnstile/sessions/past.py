@@ -54,9 +54,12 @@ class Past:
         notebook = sessions.notebook(entries, reading=reading)
         return cls(sessions, owner, notebook, entries, chain.next, conversation, chain=chain)
 
+    @property
+    def family(self) -> str:
+        return self.chain.family if self.chain else family_of(self.owner, self.link)
+
     def followed_by(self, response: Mapping[str, Any], inputs: int, values: Mapping[str, bytes]) -> Change:
         """Stores a response with these `values`. The first `inputs` items of its turn were its input."""
         responses, link = self.sessions.responses, replace(self.link, inputs=inputs)
-        family = self.chain.family if self.chain else family_of(self.owner, link)
-        values = {**values, "family": family.encode(), "owner": self.owner.encode()}
+        values = {**values, "family": self.family.encode(), "owner": self.owner.encode()}
         return responses.change(responses.folder(self.owner, response["id"]), response, link, values)

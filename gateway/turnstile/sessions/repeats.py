@@ -1,7 +1,7 @@
 """Requests that came with an `Idempotency-Key`. Each that stored something leaves a folder, for a day:
 
     request    a hash of its path and body
-    result     what a repeat is answered with; deleted with the turn or the items that it quotes
+    result     what a repeat is answered with; deleted with any item that it may quote
     owner
 
 It is written in the same write as what the request stores, so either both are there or neither is.
@@ -28,7 +28,7 @@ _TTL = 86400.0
 _POLL = 0.1
 
 Result = Mapping[str, Any]
-"""One of `body`, the JSON that was sent; `chunks`, a chat's stream; and `response`, a stored one's id."""
+"""`body`, the JSON that was sent; `chunks`, a chat's stream; or `response`, a stored one's id and version."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +91,7 @@ class Repeats:
             )
         if stored is None:
             raise Refusal(
-                f"What the first request with this {HEADER} stored has been deleted.",
+                f"The first request with this {HEADER} was stored, but its result has been deleted.",
                 status=HTTPStatus.NOT_FOUND,
             )
         result: Result = decode(stored)

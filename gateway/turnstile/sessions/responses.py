@@ -5,6 +5,7 @@
     turn       its input and output items
     note:V     with `ids:V`, its note
     family     the folder of its family
+    prompt     where in that folder its `input_messages` are, if they spell out earlier turns
     owner
 
 A caller may choose a response's id and use it twice, so links also name a version, V. A link holds the
@@ -83,15 +84,19 @@ class Responses:
         )
         return Write([Change(family.decode(), clear=True)] if family else [], {(folder, "link"): link})
 
-    async def get(self, owner: str, response_id: str) -> dict[str, Any]:
+    async def get(self, owner: str, response_id: str, version: str | None = None) -> dict[str, Any]:
         """One whose process has died is stored as failed here, so that it cannot turn out otherwise later."""
         folder = self.folder(owner, response_id)
         lease = self.lease(folder)
         for tries_left in reversed(range(_GRACE_TRIES)):
-            stored, holder = await self._store.read([(folder, "response"), lease.place])
-            if stored is None:
+            places = [(folder, name) for name in ("response", "link", "prompt")]
+            stored, link, prompt, holder = await self._store.read([*places, lease.place])
+            if stored is None or (version and link and decode(link)["version"] != version):
                 raise NotFound("response")
             response: dict[str, Any] = decode(stored)
+            if prompt:
+                (messages,) = await self._store.read([tuple(decode(prompt))])
+                response["input_messages"] = messages and decode(messages)
             if response["status"] not in RUNNING or holder or lease.is_held_here:
                 return response
             await asyncio.sleep(_GRACE_PAUSE if tries_left else 0)
@@ -99,7 +104,7 @@ class Responses:
         change = Change(folder, put={"response": encode(response)}, essential=True)
         with suppress(Unavailable):
             if not await self._store.write([change], {(folder, "response"): stored, lease.place: None}):
-                return await self.get(owner, response_id)
+                return await self.get(owner, response_id, version)
         return response
 
     async def inputs(self, owner: str, response_id: str) -> Sequence[Item]:
@@ -124,11 +129,10 @@ class Responses:
             changes = [
                 Change(folder, clear=True, put=gap if link.ancestors else {}, ttl=ttl, essential=True),
                 self.lease(folder).release,
-                *([Change(family.decode(), clear=True)] if family else ()),
             ]
-            return Write(
-                changes, {(folder, "link"): stored, (folder, "family"): family}, {(folder, "link"): None}
-            )
+            expect = {(folder, "link"): stored, (folder, "family"): family}
+            write = Write(changes, expect, witness={(folder, "link"): None})
+            return write + await self._families.without(owner, family.decode(), link) if family else write
 
         await settle(self._store, plan)
 

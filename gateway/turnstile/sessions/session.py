@@ -126,11 +126,20 @@ class Session:
         # A reply that went on from its caller's opening words did not follow a generation prompt.
         resumable = None if cut is None or (self._continues and not earlier) else (cut, len(outputs))
         entry = partial(Entry.encode, [*self._inputs, *added], cut=resumable, replaces=replaces)
-        result = {"response": stored["id"]} if stored else result or {"body": response}
+        result = (
+            {"response": (stored["id"], self._past.link.version)} if stored else result or {"body": response}
+        )
         recorded = (self.claim, result) if self.claim and not self._background else None
-        if await Commit(
-            self._past, entry, len(self._inputs), noted, stored, self._background, recorded
-        ).make():
+        commit = Commit(
+            self._past,
+            entry,
+            inputs=len(self._inputs),
+            noted=noted,
+            response=stored,
+            background=self._background,
+            recorded=recorded,
+        )
+        if await commit.make():
             for lease in self._leases:
                 lease.forget()
 

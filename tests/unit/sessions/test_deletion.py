@@ -99,6 +99,15 @@ async def test_a_response_leaves_the_rest_of_its_chain(store, here, there, instr
     assert not await holds(store, SECRET)
 
 
+async def test_a_response_can_be_deleted_and_asked_for_again_from_the_same_ids(store, here, instructions):
+    turn = None
+    for hour, question in enumerate(["First.", "Second.", "Third.", SECRET]):
+        earlier, turn = turn, await take(here, after(turn), question, instructions(hour))
+    await here.responses.delete(OWNER, turn.id)
+    assert not await holds(store, SECRET)
+    assert (await take(here, after(earlier), "Again.")).found == earlier.ids
+
+
 async def test_a_chain_holds_together_however_many_links_are_deleted(here, there):
     turns = [None]
     for number in range(75):
@@ -114,12 +123,19 @@ async def test_the_notes_of_an_unstored_request_stay_in_its_process(store, here,
     await here.notebook(private=True).write("key", note_of(ids), ids)
     assert (await holds(store, SECRET), await there.notebook().find(["key"])) == (False, {})
 
-    # Not even a stored turn that goes on from them may point at them.
-    notebook = here.notebook()
+    # Nor may a request that is noted in the store go on from them.
+    assert await here.notebook().find(["key"]) == {}
+    notebook = here.notebook(private=True)
     assert (list(await notebook.find(["key"])), await notebook.ids("key")) == (["key"], ids)
-    await notebook.write("next key", note_of(ids * 2), ids * 2)
-    notebook = there.notebook()
-    assert (list(await notebook.find(["next key"])), await notebook.ids("next key")) == (
-        ["next key"],
-        ids * 2,
-    )
+
+
+async def test_a_conversation_spares_a_response_that_has_since_taken_the_id_of_one_of_its_own(
+    here, conversation
+):
+    own = await take(here, Storage(conversation, store=True), SECRET)
+    unrelated = Turn(here, after(None), "Unrelated.")
+    unrelated.id = own.id
+    await (await unrelated.begin()).end()
+    await delete_the_secret(here, conversation)
+    await here.conversations.delete(OWNER, conversation)
+    assert (await take(here, after(unrelated), "?")).history[0] == "Unrelated."
