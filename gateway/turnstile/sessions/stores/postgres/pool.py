@@ -32,7 +32,9 @@ class Pool:
         """How many connections are lent, or are being made."""
         self._less_busy = asyncio.Event()
         self._meeting = asyncio.Lock()
-        self._met = self._closed = self._was_read_only = self._behind_a_pooler = False
+        self._met = self._closed = self._behind_a_pooler = False
+        self.met_primary = False
+        """Until then a standby will do, as for an export. From then on it is a sign of a failover."""
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[asyncpg.Connection]:
@@ -56,7 +58,7 @@ class Pool:
 
     def check_role(self, connection: asyncpg.Connection) -> None:
         """A former primary goes on answering reads. The server reports its role with each answer."""
-        if _is_read_only(connection) and not self._was_read_only:
+        if _is_read_only(connection) and self.met_primary:
             raise asyncpg.ReadOnlySQLTransactionError("The server has become read-only.")
 
     def close_idle(self, seconds: float) -> None:
@@ -74,7 +76,7 @@ class Pool:
             await self._prepare(connection)
             backend = await connection.fetchval("SELECT pg_backend_pid()")
             self._behind_a_pooler = backend != connection.get_server_pid()
-            self._was_read_only = _is_read_only(connection)
+            self.met_primary |= not _is_read_only(connection)
             await connection.close()
             self._met = True
         finally:

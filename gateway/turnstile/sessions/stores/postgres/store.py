@@ -138,6 +138,7 @@ class PostgresStore:
         """The address may lead to another server by now, and the pooled connections to the old one."""
         if pool is self._pool:
             self._pool = self._new_pool()
+            self._pool.met_primary = pool.met_primary
             pool.close()
 
     async def _fetch(self, query: str, *arguments: object) -> list[asyncpg.Record]:
