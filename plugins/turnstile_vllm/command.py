@@ -1,5 +1,6 @@
 """Hooks into the `vllm serve` command itself, which make it the same server as `turnstile serve`."""
 
+import asyncio
 import math
 import os
 import signal
@@ -32,6 +33,8 @@ class Command:
             if args.grpc:
                 raise StartError("--grpc starts a server that loads no plugins, so it cannot be used.")
             loaded = settings.load()
+            if not (args.headless or loaded.store == "none" or loaded.store.startswith("sqlite:")):
+                asyncio.run(_try_store(loaded.store))
         if args.chat_template in SHIPPED and not Path(args.chat_template).is_file():
             args.chat_template = str(SHIPPED[args.chat_template])
         args.shutdown_timeout_is_ours = not _given("--shutdown-timeout", args)
@@ -58,6 +61,13 @@ class Command:
                 if process.is_alive():
                     os.kill(process.pid, ENGINE_DIED)
             raise
+
+
+async def _try_store(url: str) -> None:
+    """So that a wrong password does not wait for the model to load."""
+    from turnstile.sessions.stores import open_store
+
+    await (await open_store(url)).close()
 
 
 def _given(flag: str, args: Namespace) -> bool:

@@ -408,4 +408,4 @@ def test_a_url_that_can_never_work_stops_the_start_with_the_stores_own_message(t
         server = running.push(Server(tmp_path, TURNSTILE_STORE=url, **FORKED))
         assert server.process.wait(600) != 0
     assert "cannot be used: invalid username-password pair" in server.log
-    assert ("mistaken" in server.log, "Traceback" in server.log) == (False, False)
+    assert [text for text in ("mistaken", "Traceback", "EngineCore") if text in server.log] == []

@@ -22,7 +22,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 
 
 class Overtaken(Unavailable):
-    """What the write was based on has changed, so trying it again cannot help. The request may be resent."""
+    """What the write was based on has changed, so trying it again cannot help."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +79,9 @@ async def settle(store: Store, plan: Plan, seconds: float = EDIT_TIME, *, insist
                 in_doubt[hash(tuple(write.witness.items()))] = write
                 raise
             outdated = True
-        except Overtaken:
-            raise
         except Unavailable as error:
             deadline = min(deadline, loop.time() + seconds)
-            if loop.time() >= deadline or not (insist or in_doubt):
+            if isinstance(error, Overtaken) or loop.time() >= deadline or not (insist or in_doubt):
                 if all(write.keyed for write in in_doubt.values()):
                     raise
                 raise OutcomeUnknown from error
