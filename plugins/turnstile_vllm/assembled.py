@@ -22,12 +22,15 @@ class Assembled:
         self._first: Any = None
         self._last: Any = None
 
-    def add(self, chunk: ChatCompletionStreamResponse, choice: ChatCompletionResponseStreamChoice) -> None:
-        self._first, self._last, delta = self._first or chunk, choice, choice.delta
-        self._content.append(delta.content or "")
-        self._reasoning.append(delta.reasoning or "")
+    def take(self, chunk: ChatCompletionStreamResponse, choice: ChatCompletionResponseStreamChoice) -> None:
+        self._first, self._last = self._first or chunk, choice
         self._logprobs += (choice.logprobs and choice.logprobs.content) or ()
         self._token_ids += choice.token_ids or ()
+        self.add(choice.delta)
+
+    def add(self, delta: Any) -> None:
+        self._content.append(delta.content or "")
+        self._reasoning.append(delta.reasoning or "")
         for part in delta.tool_calls:
             call = self._calls.setdefault(part.index, {"id": None, "function": {"name": "", "arguments": ""}})
             call["id"] = call["id"] or part.id

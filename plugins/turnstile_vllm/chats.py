@@ -124,7 +124,7 @@ class Chats:
                         if part.function:
                             restore_escapes(part.function)
                     reply = replies.setdefault(choice.index, Assembled())
-                    reply.add(chunk, choice)
+                    reply.take(chunk, choice)
                     try:
                         if choice.finish_reason and _reads_replies(turn, request):
                             result = partial(reply.as_result, request, turn.choices[choice.index])

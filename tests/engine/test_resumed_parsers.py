@@ -13,7 +13,7 @@ from tests.support.script import ids
 from turnstile.sessions.continuation import Continuation, as_message
 from turnstile.sessions.items import from_messages
 from turnstile.stops.reply import Span
-from turnstile_vllm.chats import _Assembled
+from turnstile_vllm.assembled import Assembled
 from turnstile_vllm.resuming import Resumed
 
 PROMPT = ids("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n")
@@ -32,7 +32,7 @@ def parsed(parser, prompt, tokens, stream):
         ]
         message = {"role": "assistant", "reasoning": reasoning, "content": content, "tool_calls": calls}
         return from_messages([message])
-    reply = _Assembled()
+    reply = Assembled()
     for count, token in enumerate(tokens, 1):
         text = tokenizer().decode([token])
         if delta := parser.parse_delta(text, [token], REQUEST, prompt, finished=count == len(tokens)):
