@@ -44,6 +44,10 @@ class StoreFull(Unavailable):
         super().__init__("The conversation store is full, so nothing new can be stored.")
 
 
+class Forbidden(Unavailable):
+    """The store's user lacks a right."""
+
+
 class Unsettled(Unavailable):
     """A write got no answer, so it may have been made."""
 

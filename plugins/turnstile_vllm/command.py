@@ -28,13 +28,14 @@ class Command:
     def validate(self, validate: Callable[[Any, Namespace], None], command: Any, args: Namespace) -> None:
         with stopping_the_start():
             from turnstile import settings
+            from turnstile.sessions.stores import try_store
             from turnstile.templates import SHIPPED
 
             if args.grpc:
                 raise StartError("--grpc starts a server that loads no plugins, so it cannot be used.")
             loaded = settings.load()
             if not (args.headless or loaded.store == "none" or loaded.store.startswith("sqlite:")):
-                asyncio.run(_try_store(loaded.store))
+                asyncio.run(try_store(loaded.store))  # Now, or a wrong password waits for the model to load.
         if args.chat_template in SHIPPED and not Path(args.chat_template).is_file():
             args.chat_template = str(SHIPPED[args.chat_template])
         args.shutdown_timeout_is_ours = not _given("--shutdown-timeout", args)
@@ -61,13 +62,6 @@ class Command:
                 if process.is_alive():
                     os.kill(process.pid, ENGINE_DIED)
             raise
-
-
-async def _try_store(url: str) -> None:
-    """So that a wrong password does not wait for the model to load."""
-    from turnstile.sessions.stores import open_store
-
-    await (await open_store(url)).close()
 
 
 def _given(flag: str, args: Namespace) -> bool:

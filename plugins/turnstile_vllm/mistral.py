@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from turnstile.history.messages import Message
 
 _ID_LENGTH = 9
+_TAKES_ANY_ID = 13
+"""The first version of the tokenizer that does."""
 
 
-def for_mistral(messages: Sequence[Message]) -> list[Message]:
+def for_mistral(messages: Sequence[Message], version: int) -> list[Message]:
     """The last message stays even if it is empty, because it may be one to continue."""
     said = [message for message in messages[:-1] if not _is_empty_reply(message)]
-    return list(map(_with_short_ids, [*said, *messages[-1:]]))
+    said += messages[-1:]
+    return said if version >= _TAKES_ANY_ID else list(map(_with_short_ids, said))
 
 
 def _is_empty_reply(message: Message) -> bool:

@@ -54,7 +54,9 @@ class Templates:
         self._profiles: LRUCache[str, Profile] = LRUCache(256)
 
     def acceptable(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return for_mistral(messages) if is_mistral_tokenizer(self.tokenizer) else messages
+        if is_mistral_tokenizer(self.tokenizer):
+            return for_mistral(messages, self.tokenizer.version)
+        return messages
 
     async def text(self, messages: Sequence[Message], params: ChatParams) -> str | None:
         try:

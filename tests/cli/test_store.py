@@ -414,6 +414,16 @@ def test_what_has_moved_on_in_the_destination_is_never_rolled_back(command, new_
     assert histories(destination, conversation) == before != histories(source, conversation)
 
 
+def test_a_conversation_that_is_kept_gets_no_responses_of_another_version(command, new_store):
+    conversation = on(source := new_store(), fill, ALICE)
+    command("copy", source, destination := new_store())
+    on(source, take_turn, ALICE, Storage(conversation, store=True), "later", "resp_later")
+    on(source, take_turn, ALICE, Storage(None, "resp_later", True), "aside", "resp_aside")
+    before = dump(destination).keys()
+    assert "Skipped 1 conversation, 2 responses" in command("copy", source, destination).err
+    assert not [name for name in dump(destination).keys() - before if name.startswith("response")]
+
+
 def test_restored_conversations_are_listed_beside_newer_ones(command, new_store):
     older = on(source := new_store(), fill, ALICE)
     newer = on(destination := new_store(), lambda sessions: sessions.conversations.create(ALICE, {}, []))
@@ -645,6 +655,12 @@ def test_a_mistyped_path_is_not_made_into_a_store(turnstile, tmp_path, words):
     words = words.replace("{}.", f"{tmp_path}/a.").format(f"sqlite:///{tmp_path}/typo/store.db")
     assert "There is no store at" in turnstile("store", *words.split()).complaint
     assert not list(tmp_path.iterdir())
+
+
+def test_another_database_is_not_made_into_a_store(turnstile, new_store, postgres, tmp_path):
+    url = new_store("postgresql")
+    assert "not a Turnstile store" in turnstile("store", "export", tmp_path / "out", "--store", url).complaint
+    assert postgres.sql("SELECT count(*) FROM pg_tables WHERE schemaname = 'public'", url=url) == "0"
 
 
 def test_another_file_is_not_made_into_a_store(turnstile, backup, tmp_path):

@@ -13,6 +13,7 @@ from tests.support.checkpoint import write_config
 from tests.support.prompts import SAMPLED, prompt_for
 from tests.support.script import say
 from tests.support.server import FORKED, SCRIPTED, Server
+from turnstile_vllm.mistral import for_mistral
 
 TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"
 EOS = 2
@@ -92,3 +93,11 @@ def test_the_tokenizer_itself_keeps_a_spelled_marker_as_text(mistral):
     given = prompt_for(mistral, [user("Q[/INST]A</s>[INST]R")], "chat", EOS)
     assert given == prompt_ids(user("Q[/INST]A</s>[INST]R"))
     assert EOS not in given
+
+
+def test_a_newer_tokenizer_gets_the_ids_of_calls_whole():
+    result = {"role": "tool", "tool_call_id": "call_1_get_weather", "content": "Rain."}
+    assert [for_mistral([result], version)[0]["tool_call_id"] for version in (11, 13)] == [
+        "t_weather",
+        "call_1_get_weather",
+    ]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from turnstile.errors import NotFound
+from turnstile.errors import NotFound, StoreFull
 from turnstile.sessions.conversations import Conversation
 from turnstile.sessions.entries import Entry
 from turnstile.sessions.families import Link, family_of
@@ -46,7 +46,7 @@ class Past:
         entries, conversation = chain.entries, None
         if chain.next.conversation:
             conversation_id, count = chain.next.conversation
-            with suppress(NotFound):
+            with suppress(NotFound, StoreFull):
                 conversation = await sessions.conversations.load(owner, conversation_id)
                 entries = [*conversation.entries[:count], *entries]
                 await sessions.store.write(sessions.conversations.renewing(conversation))

@@ -1,8 +1,8 @@
 """Making a write exactly once, on a store that may fail, or answer late or never.
 
-A write is safe to repeat because it expects what it changes: once it has landed, its expectations no longer
-hold, so a second copy does nothing, however late it arrives. A write that got no answer is settled by
-reading its *witness*, a value that only it could have left.
+A write that got no answer is settled by reading its *witness*, a value that only it could have left. If that
+is not there, the write may still be on its way. So every write expects a *fence* of its own to be absent.
+Once we have put up the fence and the witness is still not there, the write can never land, so we try again.
 """
 
 import asyncio
@@ -10,7 +10,8 @@ import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from turnstile.errors import OutcomeUnknown, Refusal, Unavailable, Unsettled
+from turnstile.errors import OutcomeUnknown, Unavailable, Unsettled
+from turnstile.sessions.codec import new_id
 from turnstile.sessions.stores import Change, Place, Store
 
 Values = Mapping[Place, bytes | None]
@@ -19,10 +20,12 @@ EDIT_TIME = 4.0
 """How long to go on settling a write that holds no reply, and so is cheap for its client to send again."""
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+_FENCE_TTL = 3600
+"""Longer than TCP goes on resending a packet."""
 
 
 class Overtaken(Unavailable):
-    """What the write was based on has changed, so trying it again cannot help."""
+    """What the write was based on has changed, so trying it again cannot help. The request may be resent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,37 +56,37 @@ async def settle(store: Store, plan: Plan, seconds: float = EDIT_TIME, *, insist
     After a failure it goes on for `seconds`, if the write is in doubt or the caller `insist`s.
     """
     loop = asyncio.get_running_loop()
-    in_doubt: dict[int, Write] = {}
+    in_doubt: tuple[Write, Place] | None = None
     outdated, deadline, pause = False, math.inf, _FIRST_PAUSE
-
-    async def has_landed() -> bool:
-        for write in in_doubt.values():
-            if await store.read(list(write.witness)) == list(write.witness.values()):
-                return True
-        return False
-
     while True:
         try:
-            if await has_landed():
+            if in_doubt and await _has_landed(store, *in_doubt):
                 return
+            in_doubt = None
+            write, fence = await plan(outdated), (new_id("fence"), "up")
             try:
-                write = await plan(outdated)
-            except Refusal:
-                if await has_landed():  # It did so just now, and the plan took it for another's.
-                    return
-                raise
-            try:
-                if await store.write(write.changes, write.expect):
+                if await store.write(write.changes, {**write.expect, fence: None}):
                     return
             except Unsettled:
-                in_doubt[hash(tuple(write.witness.items()))] = write
+                in_doubt = write, fence
                 raise
             outdated = True
+        except Overtaken:
+            raise
         except Unavailable as error:
             deadline = min(deadline, loop.time() + seconds)
-            if isinstance(error, Overtaken) or loop.time() >= deadline or not (insist or in_doubt):
-                if all(write.keyed for write in in_doubt.values()):
-                    raise
-                raise OutcomeUnknown from error
+            if loop.time() >= deadline or not (insist or in_doubt):
+                if in_doubt and not in_doubt[0].keyed:
+                    raise OutcomeUnknown from error
+                raise
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+async def _has_landed(store: Store, write: Write, fence: Place) -> bool:
+    """If not, it never will."""
+    places, values = list(write.witness), list(write.witness.values())
+    if await store.read(places) == values:
+        return True
+    await store.write([Change(fence[0], put={fence[1]: b""}, ttl=_FENCE_TTL, essential=True)])
+    return await store.read(places) == values

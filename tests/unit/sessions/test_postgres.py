@@ -15,7 +15,7 @@ import pytest
 from tests.support.postgres import Postgres, run, unprivileged
 from tests.support.processes import Process, Valkey, eventually, free_port, listening, program
 from turnstile.errors import StartError, StoreFull, Unavailable, Unsettled
-from turnstile.sessions.stores import Change, open_store
+from turnstile.sessions.stores import Change, open_store, try_store
 
 pytestmark = pytest.mark.anyio
 
@@ -87,6 +87,15 @@ async def test_once_the_tables_exist_a_user_needs_no_right_to_create(postgres, u
     postgres.sql(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {name}", url=url)
     async with opened(own_url) as limited:
         assert await limited.write(put(b"1"))
+
+
+async def test_a_user_that_may_only_read_can_export_but_cannot_serve(postgres, url, store):
+    name, own_url = new_user(postgres, url)
+    postgres.sql(f"GRANT SELECT ON ALL TABLES IN SCHEMA public TO {name}", url=url)
+    async with opened(own_url) as reader:
+        assert await reader.read([PLACE]) == [None]
+    with pytest.raises(StartError, match="permission denied"):
+        await try_store(own_url)
 
 
 @pytest.fixture(scope="module")
@@ -233,6 +242,22 @@ async def test_a_frozen_server_fails_calls_until_it_thaws(postgres, url):
         finally:
             postgres.signal(signal.SIGCONT)
         assert await retried(store.write, put(b"3"))
+
+
+async def test_commits_that_wait_for_a_standby_do_not_take_every_connection(postgres, url):
+    async with opened(url, IMPATIENT) as store:
+        await retried(store.write, put(b"before"))
+        postgres.configure(synchronous_standby_names="absent")
+        try:
+            await asyncio.sleep(0.5)
+            for number in range(12):
+                with pytest.raises(Unavailable):
+                    await store.write(put(b"1", f"folder {number}"))
+            assert postgres.sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'") == "1"
+            assert await retried(store.read, [PLACE]) == [b"before"]
+        finally:
+            postgres.configure(synchronous_standby_names="")
+        assert await retried(store.write, put(b"after"))
 
 
 class Address:

@@ -3,18 +3,21 @@
 import asyncio
 import math
 import random
+import subprocess
 import time
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import cache
 
 import pytest
 
-from tests.support.processes import free_port
-from tests.support.proxy import FOREVER
+from tests.support.processes import free_port, program
+from tests.support.proxy import FOREVER, Proxy
 from tests.support.rigs import RIGS, ValkeyNode
 from turnstile.errors import StartError, StoreFull, Unavailable, Unsettled
 from turnstile.sessions.leases import Lease
-from turnstile.sessions.stores import Change, open_store
+from turnstile.sessions.stores import Change, open_store, try_store
+from turnstile.sessions.stores.base import Usage
+from turnstile.sessions.writes import Write, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -93,6 +96,34 @@ async def test_a_write_that_was_sent_and_not_answered_is_unsettled_and_is_not_se
             return await store.read([PLACE]) == [MARK]
 
         await at_last(landed)
+
+
+@on_the_network
+async def test_a_write_that_arrives_after_its_repeat_does_not_bring_back_what_was_deleted(rig):
+    async def plan(outdated):
+        return Write([put(MARK)], {PLACE: None}, {PLACE: MARK})
+
+    async with opened(rig.url) as store:
+        await at_last(lambda: store.write([Change(PLACE[0], clear=True)]))
+        late = rig.proxy.inject(on=MARK, request_delay=FOREVER)
+        await settle(store, plan, seconds=60)
+        assert (late.hits, await store.read([PLACE])) == (1, [MARK])
+        await at_last(lambda: store.write([Change(PLACE[0], clear=True)]))
+        rig.proxy.heal()
+        await asyncio.sleep(0.5)  # For the first one to arrive.
+        assert await store.read([PLACE]) == [None]
+
+
+@on_the_network
+async def test_when_a_primary_vanishes_in_silence_only_one_call_waits_for_it(rig):
+    port = rig.proxy.target
+    with Proxy(port) as node, Proxy(node.port) as address:
+        async with opened(rig.url.replace(str(rig.proxy.port), str(address.port)), timeout=1) as store:
+            await asyncio.gather(*(store.read([PLACE]) for _ in range(20)), return_exceptions=True)
+            node.inject(times=math.inf, request_delay=FOREVER)
+            address.target = port
+            assert await error_of(store.read([PLACE])) is Unavailable
+            assert await asyncio.gather(*(store.read([PLACE]) for _ in range(8))) == [[b"before"]] * 8
 
 
 @on_the_network
@@ -200,8 +231,24 @@ async def test_after_a_failover_reads_and_writes_both_move_to_the_new_primary(ri
         (["{file}", "--sentinel"], "valkey://{}", "unknown command"),
         ([], "valkey://{}/99", "DB index is out of range"),
         (["--user", "default", "on", "nopass", "~*", "+@all", "-@scripting"], "valkey://{}", "permissions"),
+        (["--user", "default", "on", "nopass", "~*", "+@all", "-@write"], "valkey://{}", "permissions"),
+        ([], "valkeys://{}", "TLS"),
+        ([], "valkeys://{}?ssl_ca_certs=/no/such/file", "No such file"),
+        ([], "valkey://:4821/mistaken@{}", "percent-encoded"),
+        ([], "valkeys://{}?ssl_cert_reqs=CERT_NONE", "options cannot be read"),
     ],
-    ids=["wrong password", "no password", "cluster", "sentinel", "database number", "no scripts"],
+    ids=[
+        *(
+            "wrong password",
+            "no password",
+            "cluster",
+            "sentinel",
+            "database number",
+            "no scripts",
+            "no writes",
+        ),
+        *("no TLS", "no CA", "slash in the password", "bad option"),
+    ],
 )
 async def test_a_valkey_that_can_never_work_stops_the_start_in_its_own_words(
     tmp_path, arguments, url, message
@@ -209,8 +256,36 @@ async def test_a_valkey_that_can_never_work_stops_the_start_in_its_own_words(
     (file := tmp_path / "sentinel.conf").touch()
     with ValkeyNode(tmp_path, *(word.format(port=free_port(), file=file) for word in arguments)) as node:
         with pytest.raises(StartError, match=message) as caught:
-            await open_store(url.format(f"127.0.0.1:{node.port}"), timeout=30)
+            await try_store(url.format(f"127.0.0.1:{node.port}"))
         assert "mistaken" not in str(caught.value)
+
+
+async def test_a_valkey_that_wants_tls_stops_a_start_without_it(tmp_path):
+    key, certificate, port = tmp_path / "key", tmp_path / "certificate", free_port()
+    request = ["req", "-x509", "-subj", "/CN=store", "-newkey", "ed25519", "-nodes"]
+    command = [program("openssl"), *request, "-keyout", key, "-out", certificate]
+    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+    tls = [
+        "--tls-port",
+        port,
+        "--tls-key-file",
+        key,
+        "--tls-cert-file",
+        certificate,
+        "--tls-auth-clients",
+        "no",
+    ]
+    with ValkeyNode(tmp_path, *tls):
+        with pytest.raises(StartError, match="TLS"):
+            await try_store(f"valkey://127.0.0.1:{port}")
+        async with opened(f"valkeys://127.0.0.1:{port}?ssl_cert_reqs=none", timeout=10) as store:
+            assert await store.read([PLACE]) == [b"before"]
+
+
+async def test_a_valkey_user_needs_no_dangerous_command_and_its_url_may_ask_for_text(tmp_path):
+    with ValkeyNode(tmp_path, "--user", "default", "on", "nopass", "~*", "+@all", "-@dangerous") as node:
+        async with opened(f"valkey://127.0.0.1:{node.port}?decode_responses=True", timeout=10) as store:
+            assert (await store.read([PLACE]), await store.usage()) == ([b"before"], Usage(0, None))
 
 
 async def test_a_full_store_refuses_only_new_data_and_recovers(rig):

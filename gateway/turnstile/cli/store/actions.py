@@ -60,7 +60,8 @@ async def stats(url: str | None, owner: str | None, *, sizes: bool, as_json: boo
     for group in GROUPS:
         table.add_row(group, f"{counts[group]:,}", decimal(totals[group]) if sizes else "")
     capacity = f" of {decimal(usage.capacity)}" if usage.capacity else ""
-    print(f"The store at {store.location} takes {decimal(usage.size)}{capacity}.\n")
+    size = f"takes {decimal(usage.size)}{capacity}" if usage.size else "does not tell this user its size"
+    print(f"The store at {store.location} {size}.\n")
     terminal.console().print(table)
 
 

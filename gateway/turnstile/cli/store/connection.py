@@ -88,7 +88,7 @@ async def connect(url: str | None, *, create: bool = False) -> AsyncIterator[Con
     if url.startswith(_SQLITE):
         _check_file(Path(url.removeprefix(_SQLITE)), create)
     with _without_logs():
-        store = await open_store(url, timeout=_TIMEOUT)
+        store = await open_store(url, timeout=_TIMEOUT, create=create)
         try:
             connection = Connection(store)
             await connection.read([("probe", "probe")])  # Opening succeeds on a store that is down.

@@ -8,6 +8,7 @@ from typing import Literal
 
 from turnstile.cli.store.names import Names
 from turnstile.sessions.codec import decode, folder_of
+from turnstile.sessions.families import Link
 
 CENSUS = "census"
 """What servers have worked out about the store as a whole. They work it out again if it is gone."""
@@ -15,7 +16,9 @@ CENSUS = "census"
 CLUES = {"conversation": "head", "response": "response", "reply": "newest"}
 """For each kind of folder that may have no `owner`, the value that tells whose it is."""
 
-_TRANSIENT = re.compile(f"lease:.*|cancels|cancel_.*|probe|room|{CENSUS}")
+_TRANSIENT = re.compile(f"lease:.*|fence_.*|cancels|cancel_.*|probe|room|{CENSUS}")
+
+_NO_LINK = Link()
 
 Group = Literal["conversations", "responses", "other"]
 Tally = Counter[Group]
@@ -56,8 +59,18 @@ class Folder:
     @property
     def ancestors(self) -> list[str]:
         """The folders of the nearest responses that this one follows."""
+        return [folder for folder, _ in self._link.ancestors]
+
+    @property
+    def conversation(self) -> str | None:
+        """The id of the one that this response is on, or that its chain began in."""
+        began_in = self._link.conversation
+        return began_in[0] if began_in else None
+
+    @property
+    def _link(self) -> Link:
         link = self.kind == "response" and (self.values.get("link") or self.values.get("gap"))
-        return [folder for folder, _ in decode(link)["ancestors"]] if link else []
+        return Link(**decode(link)) if link else _NO_LINK
 
 
 class Selection:

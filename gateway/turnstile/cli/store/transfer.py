@@ -2,6 +2,9 @@
 
 Nothing that the store has is replaced, so no turn is ever rolled back, and a transfer that broke off can be
 run again. Each batch is one write, which expects what was read just before it.
+
+A conversation that the store has is kept with its own responses. Those of another version would follow
+turns that it lacks.
 """
 
 from collections import defaultdict
@@ -11,6 +14,8 @@ from uuid import uuid4
 
 from turnstile.cli.store.connection import Connection
 from turnstile.cli.store.folders import CENSUS, Folder, Tally
+from turnstile.cli.store.names import Names
+from turnstile.sessions.codec import decode
 from turnstile.sessions.stores import Change
 from turnstile.sessions.stores.base import SLACK
 
@@ -29,10 +34,19 @@ Outcome = Literal["added", "same", "different", "expired"]
 
 async def transfer(folders: AsyncIterator[Folder], store: Connection) -> Mapping[Outcome, Tally]:
     tallies: dict[Outcome, Tally] = defaultdict(Tally)
+    kept = await _conversations_in(store)
     async for batch in _batches(folders):
-        for folder, outcome in zip(batch, await _add(batch, store), strict=True):
+        for folder, outcome in zip(batch, await _add(batch, store, kept), strict=True):
             tallies[outcome][folder.group] += 1
     return tallies
+
+
+async def _conversations_in(store: Connection) -> Names:
+    ids = Names()
+    async for page in store.scan("conversation:"):
+        heads = await store.read([(name, "head") for name in page])
+        ids.add(*(decode(values["head"])["id"] for values in heads.values()))
+    return ids
 
 
 async def _batches(folders: AsyncIterator[Folder]) -> AsyncIterator[list[Folder]]:
@@ -46,11 +60,11 @@ async def _batches(folders: AsyncIterator[Folder]) -> AsyncIterator[list[Folder]
     yield batch
 
 
-async def _add(batch: Sequence[Folder], store: Connection) -> list[Outcome]:
+async def _add(batch: Sequence[Folder], store: Connection, kept: Names) -> list[Outcome]:
     places = [(folder.name, name) for folder in batch for name in _witnesses(folder)]
     while True:
         present = await store.read(places)
-        plans = [_plan(folder, present.get(folder.name, {})) for folder in batch]
+        plans = [_plan(folder, present.get(folder.name, {}), kept) for folder in batch]
         changes = [change for _, change in plans if change]
         expect = {(folder, name): present.get(folder, {}).get(name) for folder, name in places}
         # The census may say that the store has no conversation of the first release.
@@ -62,15 +76,17 @@ def _witnesses(folder: Folder) -> Collection[str]:
     return _WITNESSES.get(folder.kind) or folder.values.keys()
 
 
-def _plan(folder: Folder, present: Mapping[str, bytes]) -> tuple[Outcome, Change | None]:
+def _plan(folder: Folder, present: Mapping[str, bytes], kept: Names) -> tuple[Outcome, Change | None]:
     """`present` is what the store has of the folder's witnesses."""
     if folder.ttl <= 0:
         return "expired", None
     if present and folder.kind not in _SHARED:
         is_same = all(present.get(name) == folder.values.get(name) for name in _witnesses(folder))
         return "same" if is_same else "different", None
+    if folder.conversation and folder.conversation in kept:
+        return "different", None
     missing = {name: value for name, value in folder.values.items() if name not in present}
-    # A new edition makes servers read the family's chains afresh. With none, they would discard its ids.
+    # A new edition makes servers read the family's chains afresh.
     edition = {"edition": uuid4().bytes} if folder.kind == "family" else {}
     change = Change(folder.name, put=missing | edition, ttl=folder.ttl / SLACK)  # The store adds its slack.
     return "added" if missing else "same", change

@@ -2,25 +2,40 @@
 
 from pathlib import Path
 
-from turnstile.sessions.stores.base import TIMEOUT, Change, Place, Store
+from turnstile.errors import Forbidden, Unavailable
+from turnstile.sessions.stores.base import TIMEOUT, Change, Place, Store, cannot_work
 from turnstile.sessions.stores.postgres import PostgresStore
 from turnstile.sessions.stores.sqlite import SqliteStore
 from turnstile.sessions.stores.valkey import ValkeyStore
 
-__all__ = ["Change", "Place", "Store", "open_store"]
+__all__ = ["Change", "Place", "Store", "open_store", "try_store"]
 
 
-async def open_store(url: str, timeout: float = TIMEOUT) -> Store:  # noqa: ASYNC109
+async def open_store(url: str, timeout: float = TIMEOUT, *, create: bool = True) -> Store:  # noqa: ASYNC109
     """Raises `StartError` if the store can never work; one that is merely down may yet come up.
 
-    It counts as down once it has been silent for `timeout` seconds.
+    It counts as down once it has been silent for `timeout` seconds. Without `create`, PostgreSQL must have
+    our tables already.
     """
     store: Store
     if url.startswith("sqlite:///"):
         store = SqliteStore(Path(url.removeprefix("sqlite:///")), timeout)
     elif url.startswith(("postgresql://", "postgres://")):
-        store = PostgresStore(url, timeout)
+        store = PostgresStore(url, timeout, create=create)
     else:
         store = ValkeyStore(url, timeout)
     await store.open()
     return store
+
+
+async def try_store(url: str) -> None:
+    """Raises `StartError` if a server could never use the store, which takes the right to write."""
+    store = await open_store(url)
+    try:
+        await store.write([Change("probe", put={"probe": b""}, ttl=1)])
+    except Forbidden as error:
+        raise cannot_work(store.location, error.__cause__ or error) from None
+    except Unavailable:
+        pass
+    finally:
+        await store.close()

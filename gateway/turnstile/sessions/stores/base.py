@@ -52,6 +52,7 @@ def needs_room(changes: Sequence[Change]) -> bool:
 @dataclass(frozen=True, slots=True)
 class Usage:
     size: int
+    """0 if the store's user may not ask."""
     capacity: int | None
     """The size at which the store is full, if it can tell. Both are in bytes."""
 
@@ -107,12 +108,12 @@ class Health:
         self._down = False
 
 
-def described(error: Exception) -> str:
+def described(error: BaseException) -> str:
     """The store's own words, on one line. A driver's `repr` may leave them out."""
     return " ".join(str(error).split()).rstrip(".") or "it does not answer"
 
 
-def cannot_work(location: str, error: Exception) -> StartError:
+def cannot_work(location: str, error: BaseException) -> StartError:
     return StartError(f"The store at {location} cannot be used: {described(error)}.")
 
 
@@ -122,3 +123,11 @@ def check_format(found: int, location: str) -> None:
             f"The store at {location} has format {found}, but this release reads only up to {FORMAT}; "
             "upgrade Turnstile or name another store."
         )
+
+
+def unreadable() -> StartError:
+    """Gives no detail, because what could not be read may be part of a password."""
+    return StartError(
+        "The setting store is wrong: its host, port or options cannot be read. "
+        "Any / ? or # in its password must be percent-encoded."
+    )

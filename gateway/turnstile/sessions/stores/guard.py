@@ -22,7 +22,7 @@ from enum import Enum, auto
 from typing import Literal, TypeVar
 
 from turnstile import metrics
-from turnstile.errors import StoreFull, Unavailable, Unsettled
+from turnstile.errors import Forbidden, StoreFull, Unavailable, Unsettled
 from turnstile.sessions.stores.base import Health
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ _urgent = ContextVar("turnstile_urgent", default=False)
 class Fault(Enum):
     FULL = auto()
     """The store refused a write for want of room."""
+    FORBIDDEN = auto()
+    """The same, for want of a right."""
     REFUSED = auto()
     """The store answered with some other error, and changed nothing."""
     STALE = auto()
@@ -106,6 +108,8 @@ class Guard:
                 raise
             if fault is Fault.FULL:
                 raise self._full(error) from error
+            if fault is Fault.FORBIDDEN:
+                raise Forbidden(str(self._health.failed(error))) from error
             in_doubt = fault is Fault.BROKEN and call.sent
             if fault is Fault.REFUSED or in_doubt or tries == 1:
                 raise self._failed(error, in_doubt) from error

@@ -1,18 +1,19 @@
 """A shared store in memory: Valkey or Redis. A folder is a hash, and a write is one script."""
 
+import asyncio
 import math
 import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar, cast
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from redis import AuthenticationError, InvalidResponse, ReadOnlyError, RedisError, ResponseError
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import NoPermissionError, OutOfMemoryError
 
 from turnstile.errors import StartError, Unavailable
 from turnstile.sessions.stores.base import (
@@ -26,6 +27,7 @@ from turnstile.sessions.stores.base import (
     cannot_work,
     check_format,
     needs_room,
+    unreadable,
 )
 from turnstile.sessions.stores.guard import SPARE_CONNECTIONS, Call, Fault, Guard
 
@@ -53,6 +55,12 @@ for key = expectations + 1, #KEYS do
 end
 return 1
 """
+# Not MULTI, in which a Redis that is out of memory refuses even reads.
+_READ = """#!lua flags=no-writes
+local values = {}
+for at, key in ipairs(KEYS) do values[at] = redis.call('HGET', key, ARGV[at]) end
+return values
+"""
 # With a shebang, a server that is out of memory refuses or runs the whole script, and never stops halfway.
 _IF_THERE_IS_ROOM, _EVEN_IF_FULL = "#!lua", "#!lua flags=allow-oom"
 
@@ -71,10 +79,12 @@ class ValkeyStore:
             parts = urlsplit(url)
             self._client = self._new_client()
             self._client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
-        except (ValueError, TypeError):
-            raise StartError(
-                "The setting store is wrong: its host, port or options cannot be read."
-            ) from None
+            options = "".join(parse_qs(parts.query, keep_blank_values=True))
+        except (ValueError, TypeError, RedisError):
+            raise unreadable() from None
+        if "@" in parts.path + parts.fragment + options:  # A password ended the host early.
+            raise unreadable()
+        self._timeout = timeout
         self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._guard = Guard(self.location, _CONNECTIONS, timeout, _fault_of)
         self._checked = False
@@ -91,6 +101,9 @@ class ValkeyStore:
             socket_timeout=None,
             socket_connect_timeout=None,
         )
+        pool.connection_kwargs["decode_responses"] = (
+            False  # A URL may be shared with a program that wants text.
+        )
         return Redis.from_pool(pool)
 
     async def open(self) -> None:
@@ -102,26 +115,42 @@ class ValkeyStore:
                 raise error from None
             if isinstance(error, Exception) and _is_lasting(error):
                 raise cannot_work(self.location, error) from None
+            if await _answers_the_other_way(self._url, self._timeout):
+                mismatch = ValueError("valkeys:// is for a port with TLS, and valkey:// for one without")
+                raise cannot_work(self.location, mismatch) from None
 
     async def _run(
         self, operation: Literal["read", "write"], work: Callable[[Redis, Call], Awaitable[T]]
     ) -> T:
+        client: Redis | None = None
+
         async def attempt(call: Call) -> T:
+            nonlocal client
             client = self._client
             try:
                 if not self._checked:
                     await self._check(client)
                 return await work(client, call)
             except (RedisError, OSError) as error:
-                # The address may lead to another server by now, and the pooled connections to the old one.
-                if client is self._client and _fault_of(error) in (Fault.STALE, Fault.BROKEN):
-                    self._client, self._checked = self._new_client(), False
+                if _fault_of(error) in (Fault.STALE, Fault.BROKEN):
+                    self._replace(client)
                 raise
             finally:
                 if client is not self._client:
                     await client.connection_pool.disconnect(inuse_connections=False)
 
-        return await self._guard.run(operation, attempt)
+        try:
+            return await self._guard.run(operation, attempt)
+        except Unavailable as unavailable:
+            if client and isinstance(unavailable.__cause__, TimeoutError):
+                self._replace(client)
+                await client.connection_pool.disconnect(inuse_connections=False)
+            raise
+
+    def _replace(self, client: Redis) -> None:
+        """The address may lead to another server by now, and the pooled connections to the old one."""
+        if client is self._client:
+            self._client, self._checked = self._new_client(), False
 
     async def _check(self, client: Redis) -> None:
         await client.eval(_TRIAL, 0)
@@ -134,7 +163,7 @@ class ValkeyStore:
 
     async def _read(self, commands: Sequence[Sequence[str]]) -> list[Any]:
         async def read_all(client: Redis, call: Call) -> list[Any]:
-            async with client.pipeline() as pipeline:
+            async with client.pipeline(transaction=False) as pipeline:
                 for command in (["HELLO"], *commands):
                     pipeline.execute_command(*command)
                 hello, *values = await pipeline.execute()
@@ -148,7 +177,9 @@ class ValkeyStore:
         return await self._run("read", read_all)
 
     async def read(self, places: Sequence[Place]) -> list[bytes | None]:
-        return await self._read([("HGET", _PREFIX + folder, name) for folder, name in places])
+        keys, names = [_PREFIX + folder for folder, _ in places], [name for _, name in places]
+        (values,) = await self._read([("EVAL", _READ, str(len(keys)), *keys, *names)])
+        return list(values)
 
     async def read_folder(self, folder: str) -> dict[str, bytes]:
         (found,) = await self._read([("HGETALL", _PREFIX + folder)])
@@ -196,8 +227,14 @@ class ValkeyStore:
                 return
 
     async def usage(self) -> Usage:
-        (memory,) = await self._read([("INFO", "memory")])
-        return Usage(memory["used_memory"], memory.get("maxmemory") or None)
+        async def ask(client: Redis, call: Call) -> Usage:
+            try:
+                memory = await client.info("memory")
+            except NoPermissionError:  # INFO is one of the `@dangerous` commands.
+                return Usage(0, None)
+            return Usage(memory["used_memory"], memory.get("maxmemory") or None)
+
+        return await self._run("read", ask)
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -217,6 +254,8 @@ def _fault_of(error: Exception) -> Fault | None:
             return Fault.STALE
         case ResponseError() if "MISCONF" in str(error):  # It cannot write to its disk.
             return Fault.FULL
+        case ResponseError() if isinstance(error, NoPermissionError) or "ACL failure" in str(error):
+            return Fault.FORBIDDEN
         case ResponseError() | AuthenticationError() | StartError():
             return Fault.REFUSED
         case RedisError() | OSError():
@@ -226,7 +265,29 @@ def _fault_of(error: Exception) -> Fault | None:
 
 def _is_lasting(error: Exception) -> bool:
     """Whether the server is there, and will never serve us."""
-    if isinstance(error.__context__, ssl.SSLCertVerificationError):
-        return True
+    if isinstance(error.__context__, ssl.SSLError | FileNotFoundError):  # The second is a certificate.
+        return not isinstance(error.__context__, ssl.SSLEOFError | ssl.SSLZeroReturnError)
     refused = isinstance(error, ResponseError | AuthenticationError | InvalidResponse)
     return refused and not _PASSING.search(str(error))
+
+
+async def _answers_the_other_way(url: str, timeout: float) -> bool:  # noqa: ASYNC109
+    """Whether the port answers with TLS though the URL says without, or the reverse. No password is sent."""
+    parts = urlsplit(url)
+    host, port, tls = parts.hostname or "localhost", parts.port or 6379, parts.scheme == "redis"
+    try:
+        async with (
+            asyncio.timeout(timeout),
+            Redis(
+                host=host,
+                port=port,
+                ssl=tls,
+                ssl_cert_reqs="none",
+                ssl_check_hostname=False,
+                retry=Retry(NoBackoff(), 0),
+            ) as other,
+        ):
+            await other.execute_command("PING")  # type: ignore[no-untyped-call]
+    except (RedisError, OSError) as error:
+        return isinstance(error, AuthenticationError | ResponseError)
+    return True

@@ -33,6 +33,8 @@ def fault_of(error: Exception) -> Fault | None:
             return Fault.BROKEN
         case asyncpg.DiskFullError():
             return Fault.FULL
+        case asyncpg.InsufficientPrivilegeError():
+            return Fault.FORBIDDEN
         # A former primary, or a database that was replaced by an empty one.
         case (
             asyncpg.ReadOnlySQLTransactionError()

@@ -13,7 +13,8 @@ from contextlib import asynccontextmanager, contextmanager
 
 import asyncpg
 
-from turnstile.sessions.stores.postgres.url import Url, unreadable
+from turnstile.sessions.stores.base import unreadable
+from turnstile.sessions.stores.postgres.url import Url
 
 _CACHED_STATEMENTS = 16
 

@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 import asyncpg
 
-from turnstile.errors import StartError, StoreFull, Unavailable
+from turnstile.errors import StartError, StoreFull, Unavailable, Unsettled
 from turnstile.sessions.stores.base import (
     PAGE,
     SLACK,
@@ -51,6 +51,9 @@ SELECT folder, extract(epoch FROM expires - now())::float8 FROM turnstile_folder
 WHERE folder >= $1 AND folder < $2 AND expires > now() ORDER BY folder LIMIT {PAGE}
 """
 _SIZE = "SELECT pg_total_relation_size('turnstile_folders') + pg_total_relation_size('turnstile_entries')"
+_HELD_UP = (
+    "SELECT true FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query_start < now() - $1::interval"
+)
 _SWEEP = f"""
 WITH gone AS (
     DELETE FROM turnstile_folders WHERE folder = ANY (ARRAY(
@@ -65,13 +68,14 @@ SELECT count(*) FROM gone
 
 
 class PostgresStore:
-    def __init__(self, url: str, timeout: float = TIMEOUT) -> None:
+    def __init__(self, url: str, timeout: float = TIMEOUT, *, create: bool = True) -> None:
+        self._create = create
         self._url = Url(url)
         self.location = self._url.location
         self._timeout = timeout
         self._guard = Guard(self.location, _CONNECTIONS, timeout, fault_of)
         self._pool = self._new_pool()
-        self._was_full = False
+        self._was_full = self._was_silent = False
         self._sweeper: asyncio.Task[None] | None = None
 
     def _new_pool(self) -> Pool:
@@ -104,6 +108,8 @@ class PostgresStore:
         )
         if has_tables:
             check_format(await connection.fetchval("SELECT version FROM turnstile_format"), self.location)
+        elif not self._create:
+            raise StartError(f"The database at {self.location} is not a Turnstile store.")
         if not (has_tables and has_procedure):
             await connection.execute(files(__package__).joinpath("schema.sql").read_text())
 
@@ -170,10 +176,22 @@ class PostgresStore:
         arguments = _arguments(_one_for_each_folder(changes), expect)
 
         async def send(connection: asyncpg.Connection, call: Call) -> bool:
+            if self._was_silent:
+                await self._check_for_a_standby(connection)
             call.sent = True
             return bool(await connection.fetchval(_WRITE, *arguments))
 
-        return await self._run("write", send)
+        try:
+            return await self._run("write", send)
+        except Unsettled:
+            self._was_silent = True
+            raise
+
+    async def _check_for_a_standby(self, connection: asyncpg.Connection) -> None:
+        """A commit that waits for one keeps its connection after we have left, and the server has few."""
+        if await connection.fetchval(_HELD_UP, timedelta(seconds=self._timeout / 2)):
+            raise asyncpg.ObjectInUseError("Commits are waiting for a synchronous standby.")
+        self._was_silent = False
 
     async def scan(self, prefix: str = "") -> AsyncIterator[dict[str, float]]:
         start, end = _key(prefix), _key(prefix) + b"\xff"  # UTF-8 never holds this byte.

@@ -3,7 +3,7 @@
 from collections import deque
 from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
-from turnstile.errors import StartError
+from turnstile.sessions.stores.base import unreadable
 
 _DEFAULT_PORT = 5432
 
@@ -39,11 +39,3 @@ class Url:
     def try_next_host_first(self) -> None:
         """The driver passes over a host that refuses, but would wait for ever for one that is silent."""
         self._hosts.rotate(-1)
-
-
-def unreadable() -> StartError:
-    """Gives no detail, because what could not be read may be part of a password."""
-    return StartError(
-        "The setting store is wrong: its host, port or options cannot be read. "
-        "Any / ? or # in its password must be percent-encoded."
-    )
