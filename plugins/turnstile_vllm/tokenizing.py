@@ -56,7 +56,9 @@ class Tokenizing:
             for marker, id_ in candidates.items()
             if await PieceCache({marker: id_}, self._encode, size).is_exact()
         }
-        if profile.layout.terminator in cuts:  # Then openers would only double the number of pieces.
+        terminator = profile.layout.terminator
+        # If it closes questions too, openers would only double the number of pieces.
+        if terminator in cuts and terminator in profile.layout.prompt:
             cuts = {marker: id_ for marker, id_ in cuts.items() if marker in profile.leftovers}
         if cuts:
             self._cache = PieceCache(cuts, self._encode, size, vocabulary.added.values())
