@@ -15,6 +15,7 @@ OPERATIONS = [
     "GET /v1/requests",
     "POST /v1/requests/{request_id}/cancel",
     "POST /v1/conversations",
+    "GET /v1/conversations",
     "GET /v1/conversations/{conversation_id}",
     "POST /v1/conversations/{conversation_id}",
     "DELETE /v1/conversations/{conversation_id}",

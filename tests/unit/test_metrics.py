@@ -1,6 +1,6 @@
 import re
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 from tests.support.server import ROOT
 from turnstile import metrics
@@ -11,7 +11,7 @@ def test_the_manual_lists_every_metric_and_label_value_and_no_other_metric():
     families = [
         family
         for value in vars(metrics).values()
-        if isinstance(value, Counter | Histogram)
+        if isinstance(value, Counter | Gauge | Histogram)
         for family in value.collect()
     ]
     names = [family.name + ("_total" if family.type == "counter" else "") for family in families]
