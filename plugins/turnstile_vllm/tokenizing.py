@@ -59,7 +59,7 @@ class Tokenizing:
         terminator = profile.layout.terminator
         # If it closes questions too, openers would only double the number of pieces.
         if terminator in cuts and terminator in profile.layout.prompt:
-            cuts = {marker: id_ for marker, id_ in cuts.items() if marker in profile.leftovers}
+            cuts = {marker: id_ for marker, id_ in cuts.items() if marker in (terminator, *profile.leftovers)}
         if cuts:
             self._cache = PieceCache(cuts, self._encode, size, vocabulary.added.values())
         else:
