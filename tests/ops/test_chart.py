@@ -30,8 +30,8 @@ def test_each_example_passes_helms_lint(example):
     ("values", "said"),
     [
         ({"model": ""}, "Name the model to serve"),
-        ({"replicaCount": 2}, "needs a shared store"),
-        ({"autoscaling": SCALED}, "needs a shared store"),
+        ({"replicaCount": 2}, "needs a Valkey URL"),
+        ({"autoscaling": SCALED}, "needs a Valkey URL"),
         (VALKEY | {"autoscaling": {"enabled": True}}, "set autoscaling.prometheusUrl"),
         (VALKEY | {"autoscaling": SCALED | {"minReplicas": 9}}, "is above autoscaling.maxReplicas"),
         (VALKEY | {"autoscaling": SCALED, "extraArgs": ["--disable-log-stats"]}, "turns off the metrics"),
@@ -69,7 +69,7 @@ def test_values_that_cannot_work_are_refused_by_name(values, said):
     [
         ("single", "sqlite:///{root}/var/lib/turnstile/store.db", None),
         ("ingress", "valkey://valkey:6379", None),
-        ("production", SECRETS["postgresql"]["url"], 300),
+        ("production", SECRETS["valkey"]["url"], 300),
     ],
 )
 def test_the_gateway_reads_its_settings_from_the_pod(example, store, max_time, tmp_path, monkeypatch):
@@ -88,7 +88,8 @@ def test_the_gateway_reads_its_settings_from_the_pod(example, store, max_time, t
             "rotated_keys",
             {"one": "old"},
         ),
-        (EXAMPLES["production"], "store_cache_size", 2**31),
+        ({"settings": {"store_cache_size": "2GiB"}}, "store_cache_size", 2**31),
+        ({"store": {"postgresql": {"existingSecret": "postgresql"}}}, "store", SECRETS["postgresql"]["url"]),
     ],
 )
 def test_a_value_reaches_its_setting(values, setting, expected, tmp_path, monkeypatch):

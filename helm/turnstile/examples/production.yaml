@@ -1,4 +1,4 @@
-# Four GPUs a replica, on PostgreSQL, scaled by KEDA, behind a Gateway, and watched by kube-prometheus-stack.
+# Four GPUs a replica, scaled by KEDA, behind a Gateway, and watched by kube-prometheus-stack.
 model: meta-llama/Llama-3.3-70B-Instruct
 servedModelName: llama
 gpu:
@@ -12,7 +12,6 @@ tolerations:
 settings:
   max_time: 5m # No longer than drainSeconds, so that no rollout cuts a reply.
   store_ttl: 7d
-  store_cache_size: 2GiB
 modelCache:
   persistent: true
   size: 300Gi
@@ -22,9 +21,11 @@ huggingFaceToken:
 apiKeys:
   existingSecret: turnstile-keys
   keys: [web, batch]
+# For a new installation, prefer `postgresql: {existingSecret: postgresql}`. Then allow egress to port 5432
+# below, and give the size of its disk in monitoring.alerts.storeCapacity.
 store:
-  postgresql:
-    existingSecret: postgresql # Its entry `url` leads to a managed database, or to an operator's.
+  valkey:
+    existingSecret: valkey
 httpRoute:
   enabled: true
   parentRefs:
@@ -37,7 +38,7 @@ networkPolicy:
         matchExpressions:
           - {key: kubernetes.io/metadata.name, operator: In, values: [gateways, monitoring]}
   egress:
-    - ports: [{port: 443}, {port: 5432}]
+    - ports: [{port: 443}, {port: 6379}]
 autoscaling:
   enabled: true
   prometheusUrl: http://prometheus-operated.monitoring:9090
@@ -49,7 +50,6 @@ monitoring:
     labels: {release: kube-prometheus-stack}
   alerts:
     enabled: true
-    storeCapacity: 200Gi # The database's disk, which PostgreSQL does not report.
     labels: {release: kube-prometheus-stack}
   dashboard:
     enabled: true

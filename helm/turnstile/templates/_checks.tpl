@@ -9,7 +9,7 @@
 {{- end -}}
 
 {{- if and (or (gt (int .replicaCount) 1) .autoscaling.enabled) (not $shared) -}}
-  {{- fail "Replicas cannot share SQLite, so replicaCount above 1 or autoscaling needs a shared store: set store.postgresql or store.valkey." -}}
+  {{- fail "Replicas cannot share SQLite, so replicaCount above 1 or autoscaling needs a Valkey URL or a PostgreSQL: set store.valkey or store.postgresql." -}}
 {{- end -}}
 {{- if contains " " $shared -}}
   {{- fail (printf "Set %s, not both." (slice (splitList " " $shared) 0 2 | join " or ")) -}}

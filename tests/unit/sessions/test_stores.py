@@ -198,6 +198,7 @@ async def test_sqlite_gives_space_back_and_leaves_no_trace(tmp_path):
     await store.sweep()
     assert len(contents()) < 100_000
     assert (b"expired" in contents(), b"deleted" in contents()) == (False, False)
+    assert not (tmp_path / "store.db-reserve").read_bytes().strip(b"\0")
     await store.close()
 
 
