@@ -28,7 +28,7 @@ class Command:
     def validate(self, validate: Callable[[Any, Namespace], None], command: Any, args: Namespace) -> None:
         with stopping_the_start():
             from turnstile import settings
-            from turnstile.sessions.stores import try_store
+            from turnstile.sessions.room import try_store
             from turnstile.templates import SHIPPED
 
             if args.grpc:

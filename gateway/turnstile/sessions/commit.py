@@ -60,10 +60,8 @@ class Commit:
                 filed = filed.with_prompt(past, response["input_messages"])
                 response = {**response, "input_messages": None}
             change = past.followed_by(response, self.inputs, {"turn": turn, **filed.response})
-            folder, copies = (
-                change.folder,
-                copies + sum(map(len, [*change.put.values(), *filed.family.values()])),
-            )
+            folder = change.folder
+            copies += sum(map(len, [*change.put.values(), *filed.family.values()]))
             own = Write(
                 [change, *self._beside(folder)], witness={(folder, "response"): change.put["response"]}
             )

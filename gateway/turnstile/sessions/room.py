@@ -3,8 +3,9 @@
 import asyncio
 import random
 
-from turnstile.errors import Unavailable
-from turnstile.sessions.stores import Change, Store
+from turnstile.errors import Forbidden, Unavailable
+from turnstile.sessions.stores import Change, Store, open_store
+from turnstile.sessions.stores.base import cannot_work
 
 _LARGE = 2**18
 
@@ -31,3 +32,16 @@ class Room:
             return error
         self.in_doubt = False
         return None
+
+
+async def try_store(url: str) -> None:
+    """Raises `StartError` if a server could never use the store, which takes the right to write."""
+    store = await open_store(url)
+    try:
+        await Room(store).check()
+    except Forbidden as error:
+        raise cannot_work(store.location, error.__cause__ or error) from None
+    except Unavailable:
+        pass
+    finally:
+        await store.close()

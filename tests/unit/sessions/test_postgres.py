@@ -15,7 +15,8 @@ import pytest
 from tests.support.postgres import Postgres, run, unprivileged
 from tests.support.processes import Process, Valkey, eventually, free_port, listening, program
 from turnstile.errors import StartError, StoreFull, Unavailable, Unsettled
-from turnstile.sessions.stores import Change, open_store, try_store
+from turnstile.sessions.room import try_store
+from turnstile.sessions.stores import Change, open_store
 
 pytestmark = pytest.mark.anyio
 

@@ -15,7 +15,8 @@ from tests.support.proxy import FOREVER, Proxy
 from tests.support.rigs import RIGS, ValkeyNode
 from turnstile.errors import StartError, StoreFull, Unavailable, Unsettled
 from turnstile.sessions.leases import Lease
-from turnstile.sessions.stores import Change, open_store, try_store
+from turnstile.sessions.room import try_store
+from turnstile.sessions.stores import Change, open_store
 from turnstile.sessions.stores.base import Usage
 from turnstile.sessions.writes import Write, settle
 

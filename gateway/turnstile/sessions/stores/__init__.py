@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from turnstile.errors import Forbidden, Unavailable
-from turnstile.sessions.stores.base import TIMEOUT, Change, Place, Store, cannot_work
+from turnstile.sessions.stores.base import TIMEOUT, Change, Place, Store
 from turnstile.sessions.stores.postgres import PostgresStore
 from turnstile.sessions.stores.sqlite import SqliteStore
 from turnstile.sessions.stores.valkey import ValkeyStore
 
-__all__ = ["Change", "Place", "Store", "open_store", "try_store"]
+__all__ = ["Change", "Place", "Store", "open_store"]
 
 
 async def open_store(url: str, timeout: float = TIMEOUT, *, create: bool = True) -> Store:  # noqa: ASYNC109
@@ -26,16 +25,3 @@ async def open_store(url: str, timeout: float = TIMEOUT, *, create: bool = True)
         store = ValkeyStore(url, timeout)
     await store.open()
     return store
-
-
-async def try_store(url: str) -> None:
-    """Raises `StartError` if a server could never use the store, which takes the right to write."""
-    store = await open_store(url)
-    try:
-        await store.write([Change("probe", put={"probe": b""}, ttl=1)])
-    except Forbidden as error:
-        raise cannot_work(store.location, error.__cause__ or error) from None
-    except Unavailable:
-        pass
-    finally:
-        await store.close()
