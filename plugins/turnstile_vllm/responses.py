@@ -1,8 +1,6 @@
-"""The hooks on the Responses API: stored history, how the reply ended, and running in the background."""
+"""The hooks on the Responses API: stored history, and how the reply ended."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,7 +12,6 @@ from vllm.entrypoints.openai.responses.utils import (
     should_continue_final_message,
 )
 
-from turnstile.errors import Failure
 from turnstile.history.policy import Policy
 from turnstile.inflight.turn import Turn
 from turnstile.model import Model
@@ -22,6 +19,7 @@ from turnstile.pacing import pause_if_many
 from turnstile.sessions.continuation import without_empty_replies
 from turnstile.sessions.items import Item, normalised
 from turnstile.stops.endings import Cause
+from turnstile_vllm.background import in_background
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.events import Events, corrected
 from turnstile_vllm.inputs import as_input
@@ -59,7 +57,7 @@ class Responses:
         if isinstance(request.input, list):
             request.input = _without_empty_replies(request.input, turn.options.policy)
         if turn.options.storage.background:
-            return await _in_background(turn, create, request, *args)
+            return await in_background(turn, create, request, *args)
         return await create(request, *args)
 
     async def complete(
@@ -116,40 +114,6 @@ class Responses:
             arguments = [call.arguments if call.type == "function_call" else None for call in calls]
             return self._calls.last_is_cut(turn, choice, request, arguments)
         return not (choice.ending and choice.ending.cause in (Cause.END_OF_TURN, Cause.STOP))
-
-
-async def _in_background(
-    turn: Turn, create: Callable[..., Awaitable[Any]], request: ResponsesRequest, *args: Any
-) -> Any:
-    """Run it as a stream that a task of ours reads, and that the client may listen in on."""
-    listening, request.stream = bool(request.stream), True
-    events = await create(request, *args)
-    if not isinstance(events, AsyncGenerator):
-        return events
-    unheard: asyncio.Queue[Any] = asyncio.Queue()
-
-    async def run() -> None:
-        # All of it is read here, because a built-in tool's session must end in the task that began it.
-        try:
-            async with aclosing(events):
-                created = await anext(events)
-                if await turn.announce():
-                    unheard.put_nowait(created)
-                    async for event in events:
-                        if listening:
-                            unheard.put_nowait(event)
-        finally:
-            unheard.put_nowait(None)
-
-    async def listen(event: Any) -> Events:
-        while event:
-            yield event
-            event = await unheard.get()
-
-    turn.detach(run())
-    if (created := await unheard.get()) is None:
-        raise turn.refusal or Failure()
-    return listen(created) if listening else created.response
 
 
 def _amend(turn: Turn, response: Any) -> None:
