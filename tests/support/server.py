@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -11,6 +11,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoint import write_checkpoint
+from tests.support.cues import Cues
 from tests.support.processes import Process, eventually, free_port
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +33,7 @@ def environment(folder, **variables):
     return inherited | {
         "PYTHONPATH": str(ROOT),
         "PUPPET_LOG": str(folder / "puppet.jsonl"),
+        "PUPPET_CUES": str(folder / "cues"),
         "XDG_DATA_HOME": str(folder),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -95,6 +97,22 @@ class Server(Process):
     def metric(self, name, **labels):
         return self.metrics()(name, **labels)
 
+    @contextmanager
+    def cued(self, scripts):
+        """Answers requests that bring no script. `scripts` maps a cue to replies for prompts that have it.
+
+        Each reply is given once, in the order of its list. Where a prompt has several cues, the one that
+        comes last in it counts, unless its replies are used up.
+        """
+        cues = Cues(self.folder / "cues")
+        try:
+            for cue, replies in scripts.items():
+                for script in replies:
+                    cues.add(cue, script)
+            yield
+        finally:
+            cues.clear()
+
     def events(self, script, event):
         """What the scripted worker has logged for this script, one entry for each choice."""
         lines = (self.folder / "puppet.jsonl").read_text().splitlines(keepends=True)
@@ -102,10 +120,14 @@ class Server(Process):
         return [entry for entry in logged if entry["event"] == event]
 
     def given(self, script):
-        """What the engine was given: `prompt`, `cached`, `stop_ids` and `masked_ids`."""
+        """What the engine was given: `request`, `prompt`, `cached`, `stop_ids` and `masked_ids`."""
         return eventually(lambda: self.events(script, "start"))[0]
 
     def emitted(self, script, choices=1):
         """Waits until the engine has let go of the request, and says how many tokens it had made."""
         eventually(lambda: len(self.events(script, "end")) >= choices)
         return max(entry["emitted"] for entry in self.events(script, "end"))
+
+    def made(self, script):
+        """Waits likewise, and gives the ids that it had made. They may run on past the end of the reply."""
+        return eventually(lambda: self.events(script, "end"))[0]["output"]
