@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from tests.support.checkpoint import write_checkpoint
-from tests.support.server import SCRIPTED, Server
+from tests.support.server import PUPPET, Server
 from tests.support.stock import stock
 
-FLAGS = [*SCRIPTED, "--max-num-seqs", "256", "--max-num-batched-tokens", "131072"]
+FLAGS = [*PUPPET, "--max-num-seqs", "256", "--max-num-batched-tokens", "131072"]
 STOCK, RUST, TURNSTILE = "stock", "rust", "turnstile"
 
 

@@ -14,7 +14,7 @@ import yaml
 
 from tests.support.postgres import Postgres, unprivileged
 from tests.support.processes import Process, eventually, program
-from tests.support.server import BIN, KEY, ROOT, SCRIPTED, Server, environment
+from tests.support.server import BIN, KEY, PUPPET, ROOT, Server, environment
 
 CHART = ROOT / "helm" / "turnstile"
 EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(CHART.glob("examples/*.yaml"))}
@@ -27,7 +27,7 @@ QUICK_START = {
     "VLLM_CACHE_ROOT": str(Path("~/.cache/vllm").expanduser()),
     "OMP_NUM_THREADS": 1,
 }
-FLAGS = [*SCRIPTED, "--kv-cache-memory-bytes", "32M"]  # Four servers run at once.
+FLAGS = [*PUPPET, "--kv-cache-memory-bytes", "32M"]  # Four servers run at once.
 
 
 def run(name, *arguments, given=None, kubeconfig=os.devnull, check=True):

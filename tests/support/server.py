@@ -20,7 +20,9 @@ BIN = Path(sys.executable).parent
 NAME = "model"
 KEY, OTHER_KEY = "key-of-one-owner", "key-of-another"
 NEW_KEY = "key-that-may-replace-the-first"
-SCRIPTED = ["--worker-cls", "tests.support.puppet.Puppet", "--load-format", "dummy"]
+PUPPET = ["--worker-cls", "tests.support.puppet.Puppet", "--load-format", "dummy"]
+SCRIPTED = [*PUPPET, "--kv-cache-memory-bytes", "128M"]
+"""That cache holds 30 full contexts. The default is a gigabyte a server, which a start has to zero."""
 FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 """Halves a start. It is safe only with the scripted worker, which multiplies no matrices."""
 
