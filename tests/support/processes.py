@@ -27,12 +27,16 @@ def eventually(check, seconds=30):
 
 
 def program(*names):
-    """The path of the first of these that is installed. Without one a test is skipped, except in CI."""
+    """The path of the first of these that is installed."""
     for name in names:
         if path := shutil.which(name):
             return path
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{' or '.join(names)} is not installed")
-    return None
+    return lacking(" or ".join(names))
+
+
+def lacking(name):
+    """Skips the test for want of this, except in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
 
 def listening(port):

@@ -1,0 +1,150 @@
+"""The OpenAI Agents SDK, pydantic-ai and Vercel's AI SDK, as they come, on a reasoning model.
+
+A dialogue is a list of roles and their words, in which the model's words are as it writes them.
+"""
+
+import json
+from uuid import uuid4
+
+import pytest
+
+from tests.clients.apps import FOUND, INSTRUCTIONS, Chat, agents_sdk, ai_sdk, pydantic_ai, pydantic_ai_agent
+from tests.support.checkpoint import tokenizer
+from tests.support.prompts import END
+from tests.support.script import say
+
+ANSWER = ("assistant", "<think>I know that.</think>A way over.")
+NEXT_QUESTION, NEXT_ANSWER = ("user", "Who uses one?"), ("assistant", "<think>Easy.</think>Walkers.")
+
+every_app = pytest.mark.parametrize("app", [agents_sdk, pydantic_ai, ai_sdk])
+whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+@pytest.fixture
+def question():
+    """Each test has its own, or the server's notes from one could make up for what is lost in another."""
+    return ("user", f"What is a stile? ({uuid4().hex[:8]})")
+
+
+def step(word):
+    call = json.dumps({"name": "look", "arguments": {"word": word}})
+    return [
+        ("assistant", f"<think>Look up {word}.</think><tool_call>{call}</tool_call>"),
+        ("tool", FOUND[word]),
+    ]
+
+
+def tool_loop(question):
+    return [question, *step("stile"), *step("fence"), ANSWER]
+
+
+def prompt(*dialogue):
+    turns = [("system", "Tools: look"), ("system", INSTRUCTIONS), *dialogue]
+    return "".join(f"<|im_start|>{role}\n{words}{END}\n" for role, words in turns) + "<|im_start|>assistant\n"
+
+
+def prompts_for(dialogue):
+    """Each reply's prompt is all that came before it."""
+    return [prompt(*dialogue[:place]) for place, (role, _) in enumerate(dialogue) if role == "assistant"]
+
+
+def scripts_for(dialogue):
+    return [say(words, END) for role, words in dialogue if role == "assistant"]
+
+
+def prompts_given(server, scripts):
+    return [tokenizer().decode(server.given(script)["prompt"]) for script in scripts]
+
+
+def play(server, app, first_turn, **how):
+    """Has the app take this turn and another, checks every prompt, and gives the replies that it showed."""
+    dialogue = [*first_turn, NEXT_QUESTION, NEXT_ANSWER]
+    questions, scripts = [words for role, words in dialogue if role == "user"], scripts_for(dialogue)
+    with server.cued({questions[0]: scripts}):
+        replies = app(Chat(f"{server.url}/v1", questions, **how))
+    assert prompts_given(server, scripts) == prompts_for(dialogue)
+    return replies
+
+
+@every_app
+@whole_and_streamed
+def test_the_second_turn_sees_the_first(tuned, app, question, stream):
+    assert play(tuned, app, [question, ANSWER], stream=stream) == ["A way over.", "Walkers."]
+
+
+@every_app
+@whole_and_streamed
+def test_each_step_of_a_tool_loop_sees_the_reasoning_calls_and_results_before_it(
+    tuned, app, question, stream
+):
+    assert play(tuned, app, tool_loop(question), stream=stream) == ["A way over.", "Walkers."]
+
+
+@every_app
+def test_so_it_does_with_the_default_history_policy_and_no_reasoning_parser(server, app, question):
+    assert play(server, app, tool_loop(question)) == [ANSWER[1], NEXT_ANSWER[1]]
+
+
+@whole_and_streamed
+@pytest.mark.parametrize(
+    ("app", "option"), [(agents_sdk, "store"), (pydantic_ai, "openai_store"), (ai_sdk, "store")]
+)
+def test_so_it_does_when_nothing_is_stored(tuned, app, option, question, stream):
+    replies = play(tuned, app, tool_loop(question), stream=stream, options={option: False})
+    assert replies == ["A way over.", "Walkers."]
+
+
+def stop_and_go_on(server, app, question, **options):
+    """Gives what the user saw of the first reply, what the engine made of it, and the second's prompt."""
+    stopped, second = say("<think>Hm.</think>Well, now", step_ms=20), say(NEXT_ANSWER[1], END)
+    chat = Chat(f"{server.url}/v1", [question[1], NEXT_QUESTION[1]], stream=True, stop="now", options=options)
+    hang_ups = server.metric("turnstile_aborts_total", cause="disconnect")
+    with server.cued({question[1]: [stopped], NEXT_QUESTION[1]: [second]}):
+        seen, reply = app(chat)
+    made = tokenizer().decode(server.made(stopped))
+    assert server.metric("turnstile_aborts_total", cause="disconnect") == hang_ups + 1
+    first_prompt, second_prompt = prompts_given(server, [stopped, second])
+    assert (first_prompt, reply) == (prompt(question), "Walkers.")
+    return f"<think>Hm.</think>{seen}", made, second_prompt
+
+
+def assert_kept(question, seen, made, second_prompt):
+    """The reply stands as far as it got, which may be a little further than the user saw."""
+    kept = second_prompt.removeprefix(prompt(question)).partition(END)[0]
+    assert second_prompt == prompt(question, ("assistant", kept), NEXT_QUESTION)
+    assert kept.startswith(seen)
+    assert made.startswith(kept)
+
+
+@pytest.mark.parametrize("app", [pydantic_ai, ai_sdk])
+def test_stop_frees_the_engine_and_the_chat_goes_on_from_the_half_reply(tuned, app, question):
+    assert_kept(question, *stop_and_go_on(tuned, app, question))
+
+
+def test_stop_frees_the_engine_and_a_session_of_the_agents_sdk_keeps_only_the_question(tuned, question):
+    *_, second_prompt = stop_and_go_on(tuned, agents_sdk, question)
+    assert second_prompt == prompt(question, NEXT_QUESTION)
+
+
+@pytest.mark.parametrize(
+    ("app", "option"), [(agents_sdk, "conversation_id"), (pydantic_ai, "openai_conversation_id")]
+)
+def test_a_stored_conversation_can_keep_a_turn_that_was_stopped(tuned, app, option, question):
+    options = {option: tuned.openai().conversations.create().id, "extra_body": {"on_disconnect": "keep"}}
+    assert_kept(question, *stop_and_go_on(tuned, app, question, **options))
+
+
+def test_pydantic_ais_count_before_each_request_is_the_length_of_its_prompt(tuned, question):
+    from pydantic_ai import UsageLimitExceeded, UsageLimits
+
+    def run_within(tokens, scripts):
+        limits = UsageLimits(input_tokens_limit=tokens, count_tokens_before_request=True)
+        with tuned.cued({question[1]: scripts}):
+            return pydantic_ai_agent(f"{tuned.url}/v1").run_sync(question[1], usage_limits=limits)
+
+    free, limited = scripts_for(tool_loop(question)), scripts_for(tool_loop(question))
+    assert run_within(None, free).output == "A way over."
+    needed = sum(len(tuned.given(script)["prompt"]) for script in free)
+    with pytest.raises(UsageLimitExceeded, match=f"next request would exceed .*input_tokens={needed}\\b"):
+        run_within(needed - 1, limited)
+    assert [len(tuned.events(script, "start")) for script in limited] == [1, 1, 0]
