@@ -5,15 +5,34 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: install serve test lint bench lock
+# These need none of the shared servers, so a second pytest runs them beside the rest. The hungriest for
+# memory come first, when the rest has the fewest servers up.
+APART := tests/cpu tests/ops/test_chart.py tests/ops/test_image.py tests/test_install.py \
+	tests/engine/test_harmony.py tests/engine/test_images.py tests/engine/test_mistral.py \
+	tests/engine/test_start.py tests/unit
+
+.PHONY: install serve test test-apart test-rest lint bench lock
 
 install: .venv/.installed
 
 serve: install
 	$(BIN)/turnstile serve $(MODEL) $(FLAGS)
 
+# By default a waiting OpenMP thread spins, on a core that the other pytest needs.
+test: export OMP_WAIT_POLICY := passive
 test: install
+ifdef TESTS
 	$(BIN)/pytest $(TESTS)
+else
+	$(MAKE) --no-print-directory --keep-going --jobs 2 test-apart test-rest
+endif
+
+# Its report is held back until it is whole, so that the two do not mix.
+test-apart: install
+	log=$$(mktemp); $(BIN)/pytest $(APART) >$$log 2>&1; status=$$?; echo; cat $$log; rm $$log; exit $$status
+
+test-rest: install
+	$(BIN)/pytest $(addprefix --ignore=,$(APART))
 
 lint: install
 	$(BIN)/ruff check .
