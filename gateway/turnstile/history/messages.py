@@ -34,6 +34,13 @@ def text_of(message: Message) -> str:
     return "".join(part["text"] for part in parts_of(message) if is_text(part))
 
 
+def reasoning_of(message: Message) -> str:
+    """The reasoning that came with a reply, in either of its fields or as parts of its content."""
+    if isinstance(reasoning := message.get("reasoning") or message.get("reasoning_content"), str):
+        return reasoning
+    return "".join(str(part.get("thinking") or "") for part in parts_of(message))
+
+
 def has_media(messages: Sequence[Message]) -> bool:
     return any(
         not (is_text(part) or part.get("type") in _WORDED_PARTS)

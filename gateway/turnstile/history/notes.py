@@ -24,21 +24,45 @@ class Sample:
 
 
 @dataclass(frozen=True, slots=True)
+class Likeness:
+    """What tells a turn from others with the same key. It holds hashes, and is empty where there is nothing."""
+
+    name: str = ""
+    """Equal for two notes only if nothing tells them apart."""
+    tokens: str = ""
+    reasoning: str = ""
+    ids: tuple[str, ...] = ()
+    """Of its calls and items, as the client saw them."""
+    id_form: str = ""
+    """The prefix and length of its calls' ids, if those are random."""
+    parent: str = ""
+    """The name of the note that the reply before it was recognised by."""
+    earlier_reasoning: str = ""
+    earlier_calls: str = ""
+    """All the reasoning, and all the ids of calls, that its request had resent."""
+
+
+@dataclass(frozen=True, slots=True)
 class Note:
     stop_word: str = ""
     """The caller's stop, if it was hidden and is not one that the template writes anyway."""
     sample: Sample | None = None
     spelled: bool = False
     """Whether the stop word reads as a control token, and the model wrote it in ordinary ones."""
+    likeness: Likeness | None = None
+    lost: bool = False
+    """Whether only its likeness is left, which keeps a sibling from being taken for it."""
 
 
 class Notes(Protocol):
-    async def find(self, keys: Sequence[str]) -> dict[str, Note]: ...
+    async def find(self, keys: Sequence[str]) -> dict[str, Note]:
+        """Every note under these keys, oldest first, by name: its key, or among siblings `key/anything`."""
 
     async def ids(self, key: str) -> list[int] | None:
-        """The ids of a turn that `find` has returned with a sample; None if they have expired since."""
+        """The ids of a note that `find` gave under this name; None if they have expired since."""
 
-    async def write(self, key: str, note: Note, ids: list[int]) -> None: ...
+    async def write(self, key: str, note: Note, ids: list[int]) -> None:
+        """Keep a note beside any others under its key."""
 
 
 def note_of(

@@ -10,10 +10,10 @@
     sampled      the last prompt and the ids as sampled, then the new messages
 
 What a request asks for by name is honoured or refused. What it merely inherits from the operator
-gives way, and the reason is counted.
+gives way, and the reason is reported. A `strict` policy never gives way.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from turnstile.errors import Refusal
@@ -34,6 +34,7 @@ class Fallback(StrEnum):
     """Why a prompt was not built under the policy in force."""
 
     NO_NOTE = "no_note"
+    AMBIGUOUS = "ambiguous"
     CHANGED = "changed"
     TEMPLATE = "template"
     TRUNCATED = "truncated"
@@ -44,7 +45,13 @@ class Fallback(StrEnum):
     ROUTE = "route"
 
 
-_OBSTACLES = {
+_CAUSES = {
+    Fallback.NO_NOTE: "an earlier reply was edited, was not served under this policy, or its note is gone",
+    Fallback.AMBIGUOUS: "several replies match an earlier one; resend it with its reasoning and its ids",
+    Fallback.CHANGED: "the tokenizer, the template, its arguments or the tools have changed",
+    Fallback.TEMPLATE: "the chat template does not allow it for these messages",
+    Fallback.TRUNCATED: "the sampled ids were truncated",
+    Fallback.CONFLICT: "`sampled` cannot go with `drop`, and one of them is this server's default",
     Fallback.MEDIA: "the prompt holds media",
     Fallback.NO_TEXT_TEMPLATE: "vLLM renders this model without a text template",
     Fallback.NO_STORE: "this server runs without a store",
@@ -60,17 +67,32 @@ class Policy:
     tokens: Tokens = Tokens.CANONICAL
     asked: frozenset[StopWords | Tokens] = frozenset()
     """The choices that the request made itself."""
+    strict: bool = field(default=False, compare=False)
+    """Whether a fallback is refused."""
+    fallback: Fallback | None = field(default=None, compare=False)
+    """The first obstacle that it has given way to."""
 
     @property
     def needs_notes(self) -> bool:
         return self.stop_words is StopWords.KEEP or self.tokens is Tokens.SAMPLED
 
-    def asking(self, stop_words: StopWords | None, tokens: Tokens | None) -> "Policy":
+    def asking(
+        self, stop_words: StopWords | None, tokens: Tokens | None, strict: bool | None = None
+    ) -> "Policy":
         """This default, with a request's choices on top. It may be left with a conflict to give way to."""
         asked = frozenset(choice for choice in (stop_words, tokens) if choice)
         if asked == {StopWords.DROP, Tokens.SAMPLED}:
             raise Refusal(f"In `history`, {CONFLICT}", "history")
-        return Policy(stop_words or self.stop_words, tokens or self.tokens, asked)
+        strict = self.strict if strict is None else strict
+        return Policy(stop_words or self.stop_words, tokens or self.tokens, asked, strict)
+
+    def allow(self, fallback: Fallback) -> None:
+        """Raises `Refusal` if this policy is strict."""
+        if self.strict:
+            raise Refusal(
+                f"`history.strict` forbids falling back, for the reason `{fallback}`: {_CAUSES[fallback]}.",
+                "history",
+            )
 
     def facing(self, obstacle: Fallback) -> "Policy":
         """As much of this policy as `obstacle` leaves possible."""
@@ -80,10 +102,14 @@ class Policy:
             blocked = pair - self.asked if pair == {self.stop_words, self.tokens} else set()
         elif obstacle in (Fallback.MEDIA, Fallback.NO_TEXT_TEMPLATE):
             blocked.add(StopWords.DROP)
+        if blocked.isdisjoint((self.stop_words, self.tokens)):
+            return self
+        self.allow(obstacle)
         if refused := blocked & self.asked:
-            raise Refusal(f"`history` cannot be `{min(refused)}`: {_OBSTACLES[obstacle]}.", "history")
+            raise Refusal(f"`history` cannot be `{min(refused)}`: {_CAUSES[obstacle]}.", "history")
         return replace(
             self,
             stop_words=StopWords.TEMPLATE if self.stop_words in blocked else self.stop_words,
             tokens=Tokens.CANONICAL if self.tokens in blocked else self.tokens,
+            fallback=self.fallback or obstacle,
         )

@@ -1,16 +1,28 @@
 """From a resent transcript to the prompt that the history policy asks for."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from turnstile.history import closers, sampled, truncation
 from turnstile.history.messages import Message, ending_of, has_media, with_ending, with_markup
 from turnstile.history.notes import Note, Notes
 from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
 from turnstile.history.profile import Profile
+from turnstile.history.siblings import Recognised, recognise
 from turnstile.history.template import Template
 from turnstile.history.transcript import reply_keys
 from turnstile.history.truncation import Window
+
+
+@dataclass(frozen=True, slots=True)
+class Base:
+    """The earlier turn whose ids a prompt begins with."""
+
+    name: str
+    """Under which `Notes.find` gave its note."""
+    note: Note
+    tokens: int
+    """How many of its ids the prompt begins with. What follows them was tokenized afresh."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +35,9 @@ class Prompt:
     fallback: Fallback | None = None
     dropped: int = 0
     """How many of the oldest turns were left out."""
+    base: Base | None = None
+    notes: Mapping[str, Note] = field(default_factory=dict)
+    """Of the earlier replies that were recognised, by their keys."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +47,8 @@ class Memory:
     notes: Notes
     scope: str
     fingerprint: str
+    item_ids: Collection[str] = ()
+    """Of the Responses items that the transcript was made from."""
 
 
 def repair(messages: Sequence[Message], profile: Profile) -> tuple[list[Message], int]:
@@ -61,15 +78,34 @@ async def build(
     alternation = profile.alternation
     template = alternation.around(template)
     # Notes are keyed by the messages that the client sent, so those are mended only for rendering.
-    prompt = await _under_policy(messages, policy, profile, template, memory, window)
+    replies, known = await _recall(messages, policy, template, memory)
+    prompt = await _under_policy(messages, replies, known, policy, profile, template, memory, window)
     unbuilt = prompt.text is None and prompt.ids is None
     if unbuilt and alternation.needs_filler(prompt.messages) and not has_media(prompt.messages):
         prompt = replace(prompt, text=await template.render(prompt.messages))
-    return replace(prompt, messages=alternation.mended(prompt.messages))
+    return replace(prompt, messages=alternation.mended(prompt.messages), notes=known.notes)
+
+
+async def _recall(
+    messages: Sequence[Message], policy: Policy, template: Template, memory: Memory | None
+) -> tuple[dict[str, range], Recognised]:
+    """The replies that should have a note, and what is known of them."""
+    if not (memory and (replies := reply_keys(memory.scope, messages))):
+        return {}, Recognised()
+    fingerprint = memory.fingerprint if policy.tokens is Tokens.SAMPLED else None
+    known = recognise(messages, replies, await memory.notes.find(list(replies)), memory.item_ids, fingerprint)
+    *_, last = replies
+    is_open = template.continues and messages[-1].get("role") == "assistant"
+    if is_open and known.missing.get(last) is Fallback.NO_NOTE:
+        # The caller's own opening words were never a turn, so no note is missing.
+        del replies[last], known.missing[last]
+    return replies, known
 
 
 async def _under_policy(
     messages: Sequence[Message],
+    replies: dict[str, range],
+    known: Recognised,
     policy: Policy,
     profile: Profile,
     template: Template,
@@ -77,18 +113,12 @@ async def _under_policy(
     window: Window | None,
 ) -> Prompt:
     fallback = None
-    if memory and (replies := reply_keys(memory.scope, messages)):
-        notes = await memory.notes.find(list(replies))
-        if template.continues and messages[-1].get("role") == "assistant":
-            *_, last = replies
-            if last not in notes:
-                del replies[last]  # The caller's own opening words were never a turn, so no note is missing.
+    if memory and replies:
         if policy.stop_words is StopWords.KEEP:
-            messages = _with_stop_words(messages, replies, notes)
-            if len(notes) < len(replies):
-                fallback = Fallback.NO_NOTE
+            messages = _with_stop_words(messages, replies, known.notes)
+            fallback = next(reversed(known.missing.values()), None)
         if policy.tokens is Tokens.SAMPLED:
-            extended = await _extend(messages, replies, notes, policy, profile, template, memory)
+            extended = await _extend(messages, replies, known, policy, profile, template, memory)
             if extended.ids is not None and not (window and len(extended.ids) > window.room):
                 return extended
             fallback = extended.fallback if extended.ids is None else Fallback.TRUNCATED
@@ -118,7 +148,7 @@ def _with_stop_words(
 async def _extend(
     messages: Sequence[Message],
     replies: dict[str, range],
-    notes: dict[str, Note],
+    known: Recognised,
     policy: Policy,
     profile: Profile,
     template: Template,
@@ -127,17 +157,19 @@ async def _extend(
     """Branch from the last reply whose ids are known. If that is not the very last, say why too."""
     obstacle = None
     for key, reply in reversed(replies.items()):
-        sample = notes.get(key, Note()).sample
+        note = known.notes.get(key, Note())
+        sample = note.sample
         if sample is None or sample.fingerprint != memory.fingerprint:
-            obstacle = obstacle or (Fallback.CHANGED if sample else Fallback.NO_NOTE)
+            obstacle = obstacle or (Fallback.CHANGED if sample else known.missing.get(key, Fallback.NO_NOTE))
             continue
-        ids = await memory.notes.ids(key)
+        ids = await memory.notes.ids(known.names[key])
         if ids is None:
-            return Prompt(messages, fallback=Fallback.NO_NOTE)
+            return Prompt(messages, fallback=obstacle or Fallback.NO_NOTE)
         after = await sampled.text_after(template, messages, reply, profile, sample.last_token)
         if after is None:
             return Prompt(messages, fallback=Fallback.TEMPLATE)
         prefix = sample.kept if policy.stop_words is StopWords.KEEP else sample.shown
         extended = await sampled.extend(template, ids[: prefix.tokens], prefix.rest + after, profile)
-        return Prompt(messages, ids=extended, fallback=obstacle, dropped=sample.dropped)
+        base = Base(known.names[key], note, prefix.tokens)
+        return Prompt(messages, ids=extended, fallback=obstacle, dropped=sample.dropped, base=base)
     return Prompt(messages, fallback=obstacle)

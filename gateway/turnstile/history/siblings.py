@@ -1,0 +1,158 @@
+"""Telling apart the notes that share a key.
+
+A key covers only what no client loses, so the replies of an RL group often share one: they make the same
+call after different thoughts. Such *siblings* are told apart by whatever else the client did resend.
+
+    ids of calls and items    name their sibling. Clients also make up ids, so an unknown one says nothing,
+                              unless it has the form of the server's own: then its note is missing.
+    reasoning                 may be left out, but if it differs, the reply is another one or was edited.
+    the earlier replies       are told apart first, and a note must follow the one that they turn out to be.
+
+If siblings remain that would give different prompts, none is chosen.
+"""
+
+import hashlib
+import json
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from typing import TypeVar
+
+from turnstile.history.messages import Message, reasoning_of
+from turnstile.history.notes import Likeness, Note
+from turnstile.history.policy import Fallback
+
+_T = TypeVar("_T")
+
+_RANDOM_ID = re.compile(r"(\D{0,32}[-_])([0-9a-f]{16,})")
+
+
+@dataclass(slots=True)
+class Recognised:
+    """What is known of a transcript's replies. Each mapping is by their keys."""
+
+    notes: dict[str, Note] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+    """The names under which `Notes.find` gave these notes."""
+    missing: dict[str, Fallback] = field(default_factory=dict)
+    """Why each of the other replies has none."""
+
+
+def recognise(
+    messages: Sequence[Message],
+    replies: Mapping[str, range],
+    found: Mapping[str, Note],
+    item_ids: Collection[str],
+    fingerprint: str | None,
+) -> Recognised:
+    """Choose each reply's note among those `found`. Without a `fingerprint`, only stop words matter."""
+    by_key: dict[str, dict[str, Note]] = defaultdict(dict)
+    for name, note in found.items():
+        by_key[name.partition("/")[0]][name] = note
+    items, recognised = set(map(_digest, item_ids)), Recognised()
+    parents: dict[str, bool] = {}
+    for key, resent in zip(replies, _as_resent(messages, replies.values()), strict=True):
+        siblings = by_key[key]
+        fitting = _fitting(siblings, resent, items, parents)
+        parents = {note.likeness.name: name in fitting for name, note in siblings.items() if note.likeness}
+        if fingerprint is not None and any(_was_sampled_with(fingerprint, note) for note in fitting.values()):
+            fitting = _those(fitting, lambda note: note.lost or _was_sampled_with(fingerprint, note))
+        living = [name for name, note in fitting.items() if not note.lost]
+        if not living:
+            recognised.missing[key] = Fallback.NO_NOTE
+        elif len({_outcome(name, note, fingerprint) for name, note in fitting.items()}) > 1:
+            recognised.missing[key] = Fallback.AMBIGUOUS
+        else:
+            recognised.names[key], recognised.notes[key] = living[-1], fitting[living[-1]]
+    return recognised
+
+
+def with_likeness(
+    note: Note,
+    ids: Sequence[int],
+    messages: Sequence[Message],
+    replies: Mapping[str, range],
+    earlier: Mapping[str, Note],
+    item_ids: Iterable[str] = (),
+) -> Note:
+    """The `note` of the last of the `replies`. `earlier` holds the notes that its prompt had recognised."""
+    *_, seen = _as_resent(messages, replies.values())
+    *before, key = replies
+    parent = earlier.get(before[-1], Note()).likeness if before else None
+    likeness = replace(
+        seen,
+        tokens=hashlib.sha256(array("I", ids)).hexdigest()[:16],
+        ids=(*seen.ids, *map(_digest, item_ids)),
+        parent=parent.name if parent else "",
+    )
+    return replace(note, likeness=replace(likeness, name=_digest(key, astuple(note), astuple(likeness))))
+
+
+def _as_resent(messages: Sequence[Message], replies: Iterable[range]) -> Iterator[Likeness]:
+    """As much of each reply's likeness as the messages show."""
+    earlier_reasoning = earlier_calls = ""
+    for number, reply in enumerate(replies):
+        parts = messages[reply.start : reply.stop]
+        thought = "".join(map(reasoning_of, parts)).strip()
+        calls = [str(call["id"]) for part in parts for call in part.get("tool_calls") or () if call.get("id")]
+        random = _RANDOM_ID.fullmatch(calls[0]) if calls else None
+        seen = Likeness(
+            reasoning=thought and _digest(thought),
+            ids=tuple(map(_digest, calls)),
+            id_form=f"{random[1]}{len(random[2])}" if random else "",
+            earlier_reasoning=earlier_reasoning,
+            earlier_calls=earlier_calls,
+        )
+        yield seen
+        if thought:
+            earlier_reasoning = _digest(earlier_reasoning, number, seen.reasoning)
+        if calls:
+            earlier_calls = _digest(earlier_calls, number, seen.ids)
+
+
+def _fitting(
+    siblings: Mapping[str, Note], resent: Likeness, items: set[str], parents: Mapping[str, bool]
+) -> dict[str, Note]:
+    """`parents` says of each sibling of the reply before whether it fits."""
+    known = {name: note.likeness for name, note in siblings.items() if note.likeness}
+    shared = {name: sum(id_ in items or id_ in resent.ids for id_ in its.ids) for name, its in known.items()}
+    if most := max(shared.values(), default=0):
+        known = {name: its for name, its in known.items() if shared[name] == most}
+    elif resent.id_form:
+        known = _those(known, lambda its: its.id_form != resent.id_form)
+    known = _those(known, lambda its: resent.reasoning in ("", its.reasoning))
+    known = _those(known, lambda its: _follows(its, resent, parents))
+    if resent.earlier_calls:  # Even ids that a client made up tell its episodes apart.
+        known = _those(known, lambda its: its.earlier_calls == resent.earlier_calls) or known
+    # The first release noted no likeness, so its notes fit any reply that is not plainly another's.
+    is_settled = most or (known and resent.reasoning)
+    return {
+        name: note for name, note in siblings.items() if name in known or not (note.likeness or is_settled)
+    }
+
+
+def _follows(note: Likeness, resent: Likeness, parents: Mapping[str, bool]) -> bool:
+    if note.parent in parents:
+        return parents[note.parent]
+    return resent.earlier_reasoning in ("", note.earlier_reasoning)
+
+
+def _was_sampled_with(fingerprint: str, note: Note) -> bool:
+    return note.sample is not None and note.sample.fingerprint == fingerprint
+
+
+def _outcome(name: str, note: Note, fingerprint: str | None) -> object:
+    """Equal for two notes only if they give the same prompt."""
+    if fingerprint is None or not (note.sample or note.lost):
+        return note.stop_word, note.spelled, note.lost
+    return note.likeness.tokens if note.likeness else name
+
+
+def _those(values: Mapping[str, _T], holds: Callable[[_T], bool]) -> dict[str, _T]:
+    return {name: value for name, value in values.items() if holds(value)}
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
