@@ -39,6 +39,8 @@ class Responses:
         turn.begin(request.request_id)
         # vLLM's own store stays out of it. What the client asked for is put back by `_amend`.
         request.store, request.background, request.previous_response_id = False, False, None
+        if turn.options.policy.needs_notes and isinstance(request.input, list):
+            turn.name_items(_ids_of(request.input))
         if session := turn.session:
             await pause_if_many(request.input)
             inputs = _input_items(request)
@@ -132,6 +134,11 @@ def _input_items(request: ResponsesRequest) -> list[Item]:
     return [
         normalised(_dump(item) if isinstance(item, BaseModel) else item, "input") for item in request.input
     ]
+
+
+def _ids_of(items: list[Any]) -> list[str]:
+    ids = (item.get("id") if isinstance(item, dict) else getattr(item, "id", None) for item in items)
+    return [id_ for id_ in ids if isinstance(id_, str)]
 
 
 def _without_empty_replies(items: list[Any], policy: Policy) -> list[Any]:

@@ -27,7 +27,16 @@ an event that `_TRANSITIONS` does not list for the current state has come too la
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -44,6 +53,7 @@ from turnstile.history.policy import Fallback, Policy, Tokens
 from turnstile.history.profile import Profile
 from turnstile.history.prompt import Memory, Prompt, build, repair
 from turnstile.history.resuming import resume
+from turnstile.history.siblings import with_likeness
 from turnstile.history.template import Template
 from turnstile.history.transcript import loose_keys, reply_keys
 from turnstile.history.truncation import Window
@@ -103,6 +113,8 @@ class Turn:
     memory: Memory | None = None
     recalled: Sequence[Item] = ()
     """The stored items that its prompt begins with."""
+    item_ids: Collection[str] = ()
+    """Of the Responses items that its request brought."""
     transcript: Sequence[Message] = ()
     prompt: Prompt | None = None
     prompts_begun: int = 0
@@ -197,6 +209,10 @@ class Turn:
         )
         return self.recalled
 
+    def name_items(self, ids: Collection[str]) -> None:
+        """Messages have no place for the ids of items, which tell one reply from another like it."""
+        self.item_ids = ids
+
     async def build_prompt(
         self,
         messages: Sequence[Message],
@@ -219,7 +235,8 @@ class Turn:
                 self.session.notebook if self.session else sessions.notebook(owner=owner, private=private)
             )
             scope = folder_of("scope", owner, self.options.model)
-            self.memory = Memory(notebook, scope, template.fingerprint)
+            item_ids = [*(item["id"] for item in self.recalled), *self.item_ids]
+            self.memory = Memory(notebook, scope, template.fingerprint, item_ids)
 
         async def under_policy(messages: Sequence[Message], template: Template) -> Prompt:
             return await build(messages, policy, profile, template, self.memory, window)
@@ -416,26 +433,31 @@ class Turn:
             if is_cut:
                 outputs[-1] = {**outputs[-1], "status": "incomplete"}
             cut = written if is_cut and self.profile and len(self.choices) == 1 else None
-            await self.session.commit(outputs, self._note(choice, reply), response, cut, result)
+            await self.session.commit(outputs, self._note(choice, reply, response), response, cut, result)
             self._move("stored")
-        elif self.memory and self._notebook and (noted := self._note(choice, reply)):
-            likeness = partial(loose_keys, self.memory.scope, self._ending_in(reply))
+        elif self.memory and self._notebook and (noted := self._note(choice, reply, response)):
+            loose = partial(loose_keys, self.memory.scope, self._ending_in(reply))
             with suppress(Unavailable):  # The reply is sound; the next turn will fall back, and be counted.
-                await self._notebook.write(*noted, likeness)
+                await self._notebook.write(*noted, loose)
 
     def _ending_in(self, reply: Sequence[Message]) -> list[Message]:
         assert self.profile is not None
         return [*self.transcript, *repair(reply, self.profile)[0]]
 
-    def _note(self, choice: Choice, reply: Sequence[Message]) -> tuple[str, Note, list[int]] | None:
+    def _note(
+        self, choice: Choice, reply: Sequence[Message], response: Mapping[str, Any] | None
+    ) -> tuple[str, Note, list[int]] | None:
         """The reply's key, its note and its ids, if the history policy needs them."""
         if not (self.memory and self.profile and self.prompt):
             return None
-        *_, key = reply_keys(self.memory.scope, self._ending_in(reply))
+        messages = self._ending_in(reply)
+        *_, key = replies = reply_keys(self.memory.scope, messages)
         fingerprint = self.memory.fingerprint if self.options.policy.tokens is Tokens.SAMPLED else None
         text = "".join(map(text_of, reply))
         note = note_of(choice.reply, text, len(choice.prompt), self.profile, fingerprint, self.prompt.dropped)
-        return key, note, [*choice.prompt, *choice.reply.tokens] if note.sample else []
+        ids = [*choice.prompt, *choice.reply.tokens] if note.sample else []
+        items = [item["id"] for item in (response or {}).get("output", ()) if item.get("id")]
+        return key, with_likeness(note, ids, messages, replies, self.prompt.notes, items), ids
 
     # Close
 
