@@ -25,11 +25,12 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Likeness:
-    """What tells a turn from others with the same key. It holds hashes, and is empty where there is nothing."""
+    """What tells a turn from others with the same key. It holds hashes, and no text."""
 
     name: str = ""
     """Equal for two notes only if nothing tells them apart."""
     tokens: str = ""
+    stop_word: str = ""
     reasoning: str = ""
     ids: tuple[str, ...] = ()
     """Of its calls and items, as the client saw them."""

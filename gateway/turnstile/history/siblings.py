@@ -84,6 +84,7 @@ def with_likeness(
     likeness = replace(
         seen,
         tokens=hashlib.sha256(array("I", ids)).hexdigest()[:16],
+        stop_word=_stop_word(note),
         ids=(*seen.ids, *map(_digest, item_ids)),
         parent=parent.name if parent else "",
     )
@@ -146,8 +147,12 @@ def _was_sampled_with(fingerprint: str, note: Note) -> bool:
 def _outcome(name: str, note: Note, fingerprint: str | None) -> object:
     """Equal for two notes only if they give the same prompt."""
     if fingerprint is None or not (note.sample or note.lost):
-        return note.stop_word, note.spelled, note.lost
-    return note.likeness.tokens if note.likeness else name
+        return note.likeness.stop_word if note.likeness else _stop_word(note)
+    return (note.likeness.tokens, note.likeness.stop_word) if note.likeness else name
+
+
+def _stop_word(note: Note) -> str:
+    return note.stop_word and _digest(note.stop_word, note.spelled)
 
 
 def _those(values: Mapping[str, _T], holds: Callable[[_T], bool]) -> dict[str, _T]:

@@ -39,7 +39,7 @@ def downgrade(policy: Policy, obstacle: Fallback, api: Api) -> Policy:
     """As much of the policy as `obstacle` allows.
 
     If the policy came from the server's settings, the request falls back, and that is counted. If the
-    request named it, this raises `Refusal`.
+    request named it, or it is strict, this raises `Refusal`.
     """
     possible = policy.facing(obstacle)
     if possible != policy and api.row.generates:

@@ -62,9 +62,7 @@ class Commit:
             change = past.followed_by(response, self.inputs, {"turn": turn, **filed.response})
             folder = change.folder
             copies += sum(map(len, [*change.put.values(), *filed.family.values()]))
-            own = Write(
-                [change, *self._beside(folder)], witness={(folder, "response"): change.put["response"]}
-            )
+            own = Write([change], witness={(folder, "response"): change.put["response"]})
         entry = self.entry(folder, repeat=repeat, copies=copies) if past.lock else b""
 
         async def plan(outdated: bool) -> Write:
@@ -73,7 +71,9 @@ class Commit:
                 write = await sessions.conversations.appending(
                     past.conversation, past.lock, entry, filed.conversation, outdated, copies
                 )
-            write += own + await self._to_the_family(filed.family, outdated)
+            if folder:
+                write += own + await self._beside(folder)
+            write += await self._to_the_family(filed.family, outdated)
             if self.background:
                 write += await self.background.ending(outdated)
             elif folder:
@@ -111,14 +111,14 @@ class Commit:
         folder = past.sessions.responses.folder(past.owner, self.response["id"])
         return _Filed(response=notebook.entries(*noted, folder, version))
 
-    def _beside(self, response: str) -> list[Change]:
+    async def _beside(self, response: str) -> Write:
         past = self.past
         if past.chain:
-            return past.sessions.conversations.renewing(past.conversation) if past.conversation else []
+            return Write(past.sessions.conversations.renewing(past.conversation) if past.conversation else [])
         if self.noted and not past.conversation:
             # Its client may chain from it, or resend it: only the next request will tell.
-            return past.notebook.pointing(self.noted[0], (response, f"note:{past.link.version}"))
-        return []
+            return await past.notebook.listing(*self.noted[:2], (response, f"note:{past.link.version}"))
+        return Write()
 
     async def _to_the_family(self, values: Mapping[str, bytes], outdated: bool) -> Write:
         """Unless a turn that they may spell out has been deleted meanwhile, which a lock rules out."""

@@ -4,9 +4,7 @@ A stored turn's note lies with that turn. The note of any other turn has a folde
 
     note:turn_X    note, ids, owner
 
-and a folder named by each reply's key points a resent transcript at that reply's newest note:
-
-    reply:KEY      newest
+and `pointers` leads a resent transcript from each reply's key to the notes under it.
 
 If the request said `store: false`, its note is kept in this process's memory instead. Only another such
 request finds it, since its ids may hold reasoning that the client never sends again.
@@ -16,16 +14,18 @@ import time
 from array import array
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from turnstile.errors import Unavailable
 from turnstile.history.notes import Note, Sample
+from turnstile.sessions import pointers
 from turnstile.sessions.cache import Cache
 from turnstile.sessions.codec import decode, encode, new_id
-from turnstile.sessions.renewal import is_fresh, renew, with_margin
+from turnstile.sessions.renewal import is_fresh, renew
 from turnstile.sessions.segments import Segment, as_place
 from turnstile.sessions.stores import Change, Place, Store
+from turnstile.sessions.writes import Write
 from turnstile.stops.reply import Prefix
 
 _UNSTORED = "unstored"
@@ -33,6 +33,8 @@ _UNSTORED = "unstored"
 _RECENT = 32
 """The notes of so many of a transcript's last replies are read every time, as they may have changed."""
 _LARGEST_BATCH = 64
+_REMEMBERED = 2
+"""For so many times `store_ttl` from its writing, a note that is gone still counts among its siblings."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +53,12 @@ class StoredNote:
         value = decode(stored)
         if sample := value["note"]["sample"]:
             sample = Sample(**sample | {cut: Prefix(**sample[cut]) for cut in ("shown", "kept")})
-        note = Note(value["note"]["stop_word"], sample, value["note"].get("spelled", False))
+        likeness = pointers.as_likeness(value["note"].get("likeness"))
+        note = Note(value["note"]["stop_word"], sample, value["note"].get("spelled", False), likeness)
         return cls(value["key"], note, as_place(value["segment"]), value.get("size", 0))
+
+
+_Siblings = tuple[StoredNote, ...]
 
 
 def segment_cache() -> MutableMapping[Any, Any]:
@@ -93,30 +99,45 @@ class Notebook:
     # Finding
 
     async def find(self, keys: Sequence[str]) -> dict[str, Note]:
-        if self._resent:
-            found = {key: self._unstored[key] for key in keys if self._private and key in self._unstored}
-            found |= await self._look_up([key for key in keys if key not in found])
-            self._found = {key: found[key] for key in keys if key in found}
-        return {key: self._found[key].note for key in keys if key in self._found}
+        if not self._resent:
+            # A stored history is what it is, so there is nothing to tell its notes from.
+            return {key: replace(self._found[key].note, likeness=None) for key in keys if key in self._found}
+        stored, self._found = await self._look_up(keys), {}
+        for key in keys:
+            siblings = [*stored.get(key, ()), *(self._unstored.get(key, ()) if self._private else ())]
+            self._found |= {f"{key}/{at}" if at else key: note for at, note in enumerate(siblings)}
+        return {name: found.note for name, found in self._found.items()}
 
-    async def _look_up(self, keys: Sequence[str]) -> dict[str, StoredNote]:
-        cached: dict[str, StoredNote] = {key: note for key in keys if (note := self._cached(key))}
+    async def _look_up(self, keys: Sequence[str]) -> dict[str, _Siblings]:
+        cached: dict[str, _Siblings] = {key: notes for key in keys if (notes := self._cached(key))}
         wanted = [key for key in keys[:-_RECENT] if key not in cached] + list(keys[-_RECENT:])
-        if not wanted:
-            return cached
-        pointers = await self._store.read([(f"reply:{key}", "newest") for key in wanted])
-        places = [(folder, name) for folder, name in map(decode, filter(None, pointers))]
-        values = await self._store.read(places) if places else []
-        found = {
-            StoredNote.decode(value): place for place, value in zip(places, values, strict=True) if value
-        }
-        for key in cached.keys() & set(wanted) - {note.key for note in found}:  # Deleted since.
+        read = await self._read(wanted) if wanted else {}
+        found = {key: tuple(read.get(key, {}).values()) for key in wanted}
+        changed = [key for key in wanted if found[key] != cached.get(key, ())]
+        for key in changed:
             self._cache.pop((self._reading, key), None)
-            self._cache.pop((self._reading, cached.pop(key).segment), None)
-        new = {note: place for note, place in found.items() if note != cached.get(note.key)}
-        folders = [folder for note, place in new.items() for folder in (f"reply:{note.key}", place[0])]
-        await self._keep({note.key: note for note in new}, folders)
-        return cached | {note.key: note for note in found}
+            for deleted in set(cached.get(key, ())) - set(found[key]):
+                self._cache.pop((self._reading, deleted.segment), None)
+        new = {key: found[key] for key in changed if found[key]}
+        folders = [folder for key in new for folder in (pointers.folder_for(key), *_to_renew(read[key]))]
+        await self._keep(new, folders)
+        return cached | found
+
+    async def _read(self, keys: Sequence[str]) -> dict[str, dict[Place, StoredNote]]:
+        """The notes of each key that still has any."""
+        listed = await pointers.read(self._store, keys)
+        places = [pointer.place for siblings in listed.values() for pointer in siblings]
+        values = dict(zip(places, await self._store.read(places) if places else (), strict=True))
+        read: dict[str, dict[Place, StoredNote]] = {}
+        for key, siblings in listed.items():
+            if any(values[pointer.place] for pointer in siblings):
+                read[key] = {}
+                for pointer in siblings:
+                    if value := values[pointer.place]:
+                        read[key][pointer.place] = StoredNote.decode(value)
+                    elif time.time() - pointer.written_at < self._ttl * _REMEMBERED:
+                        read[key][pointer.place] = StoredNote(key, Note(likeness=pointer.likeness, lost=True))
+        return read
 
     async def ids(self, key: str) -> list[int] | None:
         ids = await self._build_on(self._found[key])
@@ -183,6 +204,9 @@ class Notebook:
     async def prepare(self, note: Note) -> None:
         """Before `entries`: if the prompt was built afresh, fetch the last ids to write a patch against."""
         earlier = [found for found in self._found.values() if found.segment]
+        if self._resent and note.likeness:  # A sibling's ids would tie this turn to another's life.
+            parent = note.likeness.parent
+            earlier = [found for found in earlier if not (its := found.note.likeness) or its.name == parent]
         if note.sample and earlier and not self._base:
             with suppress(Unavailable):
                 await self._build_on(earlier[-1])
@@ -200,9 +224,12 @@ class Notebook:
         return {f"note{suffix}": stored.encode(), f"ids{suffix}": segment}
 
     def pointing(self, key: str, note: Place) -> list[Change]:
-        """The changes that let a resent transcript find this note."""
-        self._unstored.pop(key, None)
-        return [Change(f"reply:{key}", put={"newest": encode(note)}, ttl=with_margin(self._ttl))]
+        """The changes that make this the one note under its key."""
+        return [pointers.replacing(key, note, self._ttl)]
+
+    async def listing(self, key: str, note: Note, place: Place) -> Write:
+        """The write that lets a resent transcript find this note, beside its siblings."""
+        return await pointers.adding(self._store, key, place, note.likeness, self._owner, self._ttl)
 
     async def write(
         self, key: str, note: Note, ids: list[int], loose_keys: Callable[[], Sequence[str]] = tuple
@@ -212,18 +239,27 @@ class Notebook:
         If its prompt was built afresh, the `loose_keys` of its replies lead to ids to write a patch against.
         """
         if self._private:
-            place = (_UNSTORED, new_id("ids")) if note.sample else None
-            if place:
-                self._unstored[place] = self._segment(ids)
-            self._unstored[key] = StoredNote(key, note, place)
+            self._remember(key, note, ids)
             return
         loose = loose_keys() if note.sample and not self._base else ()
-        for earlier in (await self._look_up(loose[-2:-1])).values():
-            await self._build_on(earlier)
+        for siblings in (await self._look_up(loose[-2:-1])).values():
+            for earlier in siblings[-1:]:
+                await self._build_on(earlier)
         folder = new_id("note:turn")
         put = {**self.entries(key, note, ids, folder, ""), "owner": self._owner.encode()}
-        pointers = [change for name in (key, *loose[-1:]) for change in self.pointing(name, (folder, "note"))]
-        await self._store.write([Change(folder, put=put, ttl=self._ttl), *pointers])
+        own = [Change(folder, put=put, ttl=self._ttl)]
+        own += self.pointing(loose[-1], (folder, "note")) if loose else []
+        while True:
+            write = Write(own) + await self.listing(key, note, (folder, "note"))
+            if await self._store.write(write.changes, write.expect):
+                return
+
+    def _remember(self, key: str, note: Note, ids: list[int]) -> None:
+        place = (_UNSTORED, new_id("ids")) if note.sample else None
+        if place:
+            self._unstored[place] = self._segment(ids)
+        others = [each for each in self._unstored.get(key, ()) if each.note != note]
+        self._unstored[key] = (*others[1 - pointers.MOST_SIBLINGS :], StoredNote(key, note, place))
 
     def _segment(self, ids: list[int]) -> Segment:
         new = array("I", ids)
@@ -243,3 +279,9 @@ class Notebook:
                 if new[:count] == self._base[1][:count]:
                     return count
         return 0
+
+
+def _to_renew(siblings: Mapping[Place, StoredNote]) -> list[str]:
+    """Among siblings, one that has ids is renewed with them, so that only those in use live on."""
+    living = {folder: found for (folder, _), found in siblings.items() if not found.note.lost}
+    return [folder for folder, found in living.items() if len(siblings) == 1 or not found.segment]

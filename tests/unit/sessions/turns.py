@@ -85,6 +85,11 @@ class Metered:
         self.work.update(calls=1, places=len(places), bytes=sum(len(value or b"") for value in values))
         return values
 
+    async def read_folder(self, folder):
+        values = await self.store.read_folder(folder)
+        self.work.update(calls=1, places=len(values), bytes=sum(map(len, values.values())))
+        return values
+
     async def write(self, changes, expect=None):
         size = sum(len(value) for change in changes for value in change.put.values())
         self.work.update(calls=1, changes=len(changes), bytes=size)
