@@ -98,6 +98,7 @@ class _Section(BaseModel):
 class HistorySettings(_Section):
     stop_words: StopWords = StopWords.TEMPLATE
     tokens: Tokens = Tokens.CANONICAL
+    strict: bool = False
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -163,7 +164,7 @@ class Settings(BaseSettings):
 
     @cached_property
     def policy(self) -> Policy:
-        return Policy(self.history.stop_words, self.history.tokens)
+        return Policy(self.history.stop_words, self.history.tokens, strict=self.history.strict)
 
     @cached_property
     def patterns(self) -> tuple[Pattern, ...]:

@@ -78,7 +78,7 @@ class Chats:
     ) -> Any:
         response = await complete(request, *args, **kwargs)
         if isinstance(response, ChatCompletionResponse):
-            _report_truncation(turn, response)
+            _report_history(turn, response)
             for choice in response.choices:
                 for call in choice.message.tool_calls:
                     restore_escapes(call.function)
@@ -105,7 +105,7 @@ class Chats:
         **kwargs: Any,
     ) -> Chunks:
         chunks = stream(request, *args, **kwargs)
-        if _reads_replies(turn, request) or turn.options.truncate:
+        if _reads_replies(turn, request) or turn.options.truncate or turn.history_fallback:
             return self._committing(turn, request, chunks)
         return chunks
 
@@ -118,7 +118,7 @@ class Chats:
                     yield chunk
                     return
                 if not replies:
-                    _report_truncation(turn, chunk)
+                    _report_history(turn, chunk)
                 for choice in chunk.choices:
                     for part in choice.delta.tool_calls:
                         if part.function:
@@ -176,6 +176,8 @@ def _whole(response: ChatCompletionResponse) -> Result:
     return {"body": response.model_dump(mode="json")}
 
 
-def _report_truncation(turn: Turn, response: Any) -> None:
+def _report_history(turn: Turn, response: Any) -> None:
     if turn.dropped_turns is not None:
         response.dropped_turns = turn.dropped_turns
+    if turn.history_fallback:
+        response.history_fallback = turn.history_fallback.value

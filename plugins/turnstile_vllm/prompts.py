@@ -239,6 +239,8 @@ class Prompts:
             defaults = {"tools": how.get("tool_dicts"), "tokenize": self._templates.renders_ids}
             params = params.with_defaults(how["default_template_kwargs"] | defaults)
             await self._build(turn, messages, await self._template(turn, params))
+        if ids := inputs[0].get("prompt_token_ids"):
+            turn.check_prompt(ids)
         return conversation, inputs
 
     async def _template(self, turn: Turn, params: ChatParams) -> _RequestTemplate:

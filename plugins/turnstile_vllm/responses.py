@@ -126,6 +126,8 @@ def _amend(turn: Turn, response: Any) -> None:
         response.conversation = {"id": storage.conversation}
     if turn.dropped_turns is not None:
         response.dropped_turns = turn.dropped_turns
+    if turn.history_fallback:
+        response.history_fallback = turn.history_fallback.value
 
 
 def _input_items(request: ResponsesRequest) -> list[Item]:

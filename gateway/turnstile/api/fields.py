@@ -55,6 +55,7 @@ class History(BaseModel):
 
     stop_words: StopWords | None = None
     tokens: Tokens | None = None
+    strict: bool | None = Field(None, description="Refuse the request instead of falling back.")
 
 
 class Fields(BaseModel):

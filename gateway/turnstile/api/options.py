@@ -103,7 +103,9 @@ def _policy(history: History, api: Api, gateway: Gateway, guarded: bool, beam_se
         if history != History():
             raise Refusal("`history` applies to chats; a raw completion has none.", "history")
         return Policy()
-    policy = gateway.settings.policy.asking(history.stop_words, history.tokens)
+    # Nothing is learnt from a count of tokens, so only the request itself can make that strict.
+    strict = history.strict if api.row.generates else bool(history.strict)
+    policy = gateway.settings.policy.asking(history.stop_words, history.tokens, strict)
     if policy == Policy():
         return policy
     for obstacle, present in (

@@ -39,7 +39,7 @@ from collections.abc import (
 )
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
 from typing import Any, Literal
@@ -117,6 +117,8 @@ class Turn:
     """Of the Responses items that its request brought."""
     transcript: Sequence[Message] = ()
     prompt: Prompt | None = None
+    history_fallback: Fallback | None = None
+    """Why its prompt was not built under the policy in force."""
     prompts_begun: int = 0
     choices: list[Choice] = field(default_factory=list)
     response: Mapping[str, Any] | None = None
@@ -133,6 +135,8 @@ class Turn:
     """Carries on a background response once its request has been answered."""
 
     def __post_init__(self) -> None:
+        self.history_fallback = self.options.policy.fallback
+        self._logged_fallback: Fallback | None = None
         self._state = _State.OPEN
         self._engine: Engine = NoEngine()
         self._deadline: asyncio.TimerHandle | None = None
@@ -226,6 +230,7 @@ class Turn:
         policy = self.options.policy
         if policy != Policy() and has_media(messages):
             policy = downgrade(policy, Fallback.MEDIA, self.api)
+            self.history_fallback = policy.fallback
         self.profile = profile
         self.transcript, repaired = repair(messages, profile)
         if policy.needs_notes:
@@ -248,9 +253,27 @@ class Turn:
             self.prompt = await under_policy(self.transcript, template)
         if self.api.row.generates:
             metrics.markers_repaired.inc(repaired)
-            if self.prompt.fallback:
-                metrics.history_fallbacks.labels(self.prompt.fallback).inc()
+        if self.prompt.fallback:
+            self._fall_back(self.prompt.fallback)
         return self.prompt
+
+    def check_prompt(self, ids: Sequence[int]) -> None:
+        """vLLM may cut the sampled ids, or put a request's own in their place. `ids` are what it made."""
+        if self.prompt and (built := self.prompt.ids) is not None and list(ids) != built:
+            self.prompt = replace(self.prompt, base=None)
+            self._fall_back(Fallback.TRUNCATED if len(ids) < len(built) else Fallback.CHANGED)
+
+    def _fall_back(self, reason: Fallback) -> None:
+        self.options.policy.allow(reason)
+        self.history_fallback = reason
+        if self.api.row.generates:
+            metrics.history_fallbacks.labels(reason).inc()
+
+    def _log_fallback(self) -> None:
+        """Not as it happens, because the reply has no id yet."""
+        if self.history_fallback is not self._logged_fallback and self.api.row.generates:
+            self._logged_fallback = reason = self.history_fallback
+            logger.info("History fell back in request %.200r: reason=%s", self.id or self.request_id, reason)
 
     def begin(self, reply_id: str, response: Mapping[str, Any] | None = None) -> None:
         """Take the id by which the client knows the reply, and on the Responses API its first state."""
@@ -279,6 +302,7 @@ class Turn:
         await wait_in_line(self.prompts_begun)
         if self._state is _State.CLOSED:
             raise Failure("The request was over before the engine got it.")
+        self._log_fallback()
         entering: list[Choice] = []
 
         def add(choice: Choice) -> None:
@@ -479,6 +503,7 @@ class Turn:
             metrics.endings.labels(self.aborted).inc()  # It never reached the engine.
             self._report(self.aborted)
         self._cut(Cause.ERROR)
+        self._log_fallback()
         if self._deadline:
             self._deadline.cancel()
         self.done.set()

@@ -83,5 +83,5 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: Many prompts are not built under the history policy, and may miss the KV cache.
-            action: See the reason label. For no_note, check that the store keeps its data and that clients resend replies unchanged.
+            action: See the reason label. For no_note and ambiguous, check that the store keeps its data and that clients resend replies unchanged.
 {{- end }}
