@@ -50,6 +50,8 @@ class Connection:
             self._streaming = True
         if (dropped := self._turn.dropped_turns) is not None:
             headers["Turnstile-Dropped-Turns"] = str(dropped)
+        if fallback := self._turn.history_fallback:
+            headers["Turnstile-History-Fallback"] = fallback.value
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
