@@ -172,13 +172,15 @@ def test_an_edit_branches_from_the_last_turn_that_still_matches(server, question
     assert fallbacks(server, "no_note") == before + 1
 
 
-def test_the_newest_note_wins_and_each_choice_has_its_own(server, question):
+def test_each_choice_has_its_own_note_and_no_note_is_guessed_among_several(server, question):
     ask(server, "chat", say("hel", "lo", END), messages=[question], history=SAMPLED)
     script = say("he", "llo", END, say_1=ids("wor", "ld", END))
     ask(server, "chat", script, messages=[question], history=SAMPLED, n=2)
-    for pieces in (("he", "llo"), ("wor", "ld")):
+    before = fallbacks(server, "ambiguous")
+    for pieces in (("hello",), ("wor", "ld")):
         given = prompt_for(server, [question, assistant("".join(pieces)), user("R")], history=SAMPLED)
         assert given == prompt_ids([question]) + ids(*pieces) + next_turn("R")
+    assert fallbacks(server, "ambiguous") == before + 1
 
 
 @pytest.mark.parametrize(
