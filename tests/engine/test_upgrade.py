@@ -6,10 +6,12 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import product
+from uuid import uuid4
 
 import pytest
 
 from tests.support.apis import ask, post, user
+from tests.support.episodes import Episode
 from tests.support.live import Running
 from tests.support.processes import Valkey, eventually, program
 from tests.support.prompts import END, SAMPLED
@@ -123,6 +125,21 @@ def test_under_load_turns_alternate_between_the_releases_and_every_prompt_is_rig
         else:
             for response in talk.responses[-2:]:
                 assert old.openai().responses.retrieve(response) == new.openai().responses.retrieve(response)
+
+
+def test_a_resent_transcript_finds_the_notes_of_either_release(pair, chat_api):
+    episode = Episode(chat_api, user(uuid4().hex), history=SAMPLED, tools=None)
+    assert [episode.turn(server, "hel", "lo") for server in pair * 2] == [(True, None)] * 4
+
+
+@pytest.mark.parametrize(("pieces", "outcome"), [("hel lo", (True, None)), ("he llo", (False, "ambiguous"))])
+def test_a_note_of_the_old_release_counts_among_its_siblings(pair, replicas, pieces, outcome):
+    question = user(uuid4().hex)
+    first, second = (Episode("chat", question, history=SAMPLED, tools=None) for _ in range(2))
+    first.turn(pair[0], "hel", "lo")
+    second.turn(pair[1], *pieces.split())
+    assert first.turn(replicas[NEW], "Done.") == outcome
+    assert second.turn(replicas[OLD], "Over.") == (True, None)
 
 
 def test_a_turn_on_one_release_locks_the_other_out_and_can_be_cancelled_from_it(pair):

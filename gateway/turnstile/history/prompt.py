@@ -93,7 +93,7 @@ async def _recall(
     if not (memory and (replies := reply_keys(memory.scope, messages))):
         return {}, Recognised()
     fingerprint = memory.fingerprint if policy.tokens is Tokens.SAMPLED else None
-    known = recognise(messages, replies, await memory.notes.find(list(replies)), memory.item_ids, fingerprint)
+    known = await recognise(messages, replies, memory.notes, memory.item_ids, fingerprint)
     *_, last = replies
     is_open = template.continues and messages[-1].get("role") == "assistant"
     if is_open and known.missing.get(last) is Fallback.NO_NOTE:

@@ -21,7 +21,7 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import TypeVar
 
 from turnstile.history.messages import Message, reasoning_of
-from turnstile.history.notes import Likeness, Note
+from turnstile.history.notes import Likeness, Note, Notes
 from turnstile.history.policy import Fallback
 
 _T = TypeVar("_T")
@@ -40,16 +40,16 @@ class Recognised:
     """Why each of the other replies has none."""
 
 
-def recognise(
+async def recognise(
     messages: Sequence[Message],
     replies: Mapping[str, range],
-    found: Mapping[str, Note],
+    notes: Notes,
     item_ids: Collection[str],
     fingerprint: str | None,
 ) -> Recognised:
-    """Choose each reply's note among those `found`. Without a `fingerprint`, only stop words matter."""
+    """Find each reply's note. Without a `fingerprint`, only stop words matter."""
     by_key: dict[str, dict[str, Note]] = defaultdict(dict)
-    for name, note in found.items():
+    for name, note in (await notes.find(list(replies))).items():
         by_key[name.partition("/")[0]][name] = note
     items, recognised = set(map(_digest, item_ids)), Recognised()
     parents: dict[str, bool] = {}
@@ -62,7 +62,7 @@ def recognise(
         living = [name for name, note in fitting.items() if not note.lost]
         if not living:
             recognised.missing[key] = Fallback.NO_NOTE
-        elif len({_outcome(name, note, fingerprint) for name, note in fitting.items()}) > 1:
+        elif len(fitting) > 1 and not await _agree(fitting, notes, sampled=fingerprint is not None):
             recognised.missing[key] = Fallback.AMBIGUOUS
         else:
             recognised.names[key], recognised.notes[key] = living[-1], fitting[living[-1]]
@@ -83,7 +83,7 @@ def with_likeness(
     parent = earlier.get(before[-1], Note()).likeness if before else None
     likeness = replace(
         seen,
-        tokens=hashlib.sha256(array("I", ids)).hexdigest()[:16],
+        tokens=_tokens(ids),
         stop_word=_stop_word(note),
         ids=(*seen.ids, *map(_digest, item_ids)),
         parent=parent.name if parent else "",
@@ -144,11 +144,20 @@ def _was_sampled_with(fingerprint: str, note: Note) -> bool:
     return note.sample is not None and note.sample.fingerprint == fingerprint
 
 
-def _outcome(name: str, note: Note, fingerprint: str | None) -> object:
-    """Equal for two notes only if they give the same prompt."""
-    if fingerprint is None or not (note.sample or note.lost):
-        return note.likeness.stop_word if note.likeness else _stop_word(note)
-    return (note.likeness.tokens, note.likeness.stop_word) if note.likeness else name
+async def _agree(siblings: Mapping[str, Note], notes: Notes, *, sampled: bool) -> bool:
+    """Whether they all give the same prompt."""
+    outcomes = set()
+    for name, note in siblings.items():
+        if note.likeness:
+            outcomes.add((note.likeness.stop_word, sampled and note.likeness.tokens))
+        else:
+            ids = await notes.ids(name) if sampled and note.sample else None
+            outcomes.add((_stop_word(note), sampled and _tokens(ids or ())))
+    return len(outcomes) == 1
+
+
+def _tokens(ids: Sequence[int]) -> str:
+    return hashlib.sha256(array("I", ids)).hexdigest()[:16]
 
 
 def _stop_word(note: Note) -> str:

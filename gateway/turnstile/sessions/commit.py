@@ -98,6 +98,8 @@ class Commit:
         past, notebook, noted = self.past, self.past.notebook, self.noted
         if not noted:
             return _Filed()
+        if past.conversation or past.chain:  # No resent transcript leads to this note.
+            noted = noted[0], replace(noted[1], likeness=None), noted[2]
         await notebook.prepare(noted[1])
         version = f":{past.link.version}"
         if past.lock and past.conversation:

@@ -102,9 +102,16 @@ class Notebook:
         if not self._resent:
             # A stored history is what it is, so there is nothing to tell its notes from.
             return {key: replace(self._found[key].note, likeness=None) for key in keys if key in self._found}
-        stored, self._found = await self._look_up(keys), {}
+        unstored = {key: self._unstored[key] for key in keys if self._private and key in self._unstored}
+        try:
+            stored = await self._look_up(keys)
+        except Unavailable:
+            if len(unstored) < len(keys):
+                raise
+            stored = {}  # An episode that has stored nothing does not depend on the store.
+        self._found = {}
         for key in keys:
-            siblings = [*stored.get(key, ()), *(self._unstored.get(key, ()) if self._private else ())]
+            siblings = [*stored.get(key, ()), *unstored.get(key, ())]
             self._found |= {f"{key}/{at}" if at else key: note for at, note in enumerate(siblings)}
         return {name: found.note for name, found in self._found.items()}
 
@@ -258,8 +265,10 @@ class Notebook:
         place = (_UNSTORED, new_id("ids")) if note.sample else None
         if place:
             self._unstored[place] = self._segment(ids)
-        others = [each for each in self._unstored.get(key, ()) if each.note != note]
-        self._unstored[key] = (*others[1 - pointers.MOST_SIBLINGS :], StoredNote(key, note, place))
+        siblings = [each for each in self._unstored.get(key, ()) if each.note != note]
+        siblings.append(StoredNote(key, note, place))
+        gone = pointers.surplus([each.note.likeness for each in siblings])
+        self._unstored[key] = tuple(each for at, each in enumerate(siblings) if at not in gone)
 
     def _segment(self, ids: list[int]) -> Segment:
         new = array("I", ids)

@@ -83,7 +83,8 @@ async def adding(
         )
     if unlisted := _unlisted(held):
         put[unlisted.name] = unlisted.encode()
-    gone = _surplus([*_all_in(held), new]) if len(held) > MOST_SIBLINGS else []
+    listed = _all_in({**held, **put}) if len(held) > MOST_SIBLINGS else []
+    gone = [listed[at].name for at in surplus([pointer.likeness for pointer in listed])]
     return Write([Change(folder, remove=["only", *gone], put=put, ttl=ttl)])
 
 
@@ -101,9 +102,8 @@ def _unlisted(folder: Mapping[str, bytes]) -> Pointer | None:
     return Pointer.decode(newest)
 
 
-def _surplus(pointers: Sequence[Pointer]) -> list[str]:
-    """The names of the oldest. One that differs from the newest stays, or those left would seem to agree."""
-    tokens = [pointer.likeness and pointer.likeness.tokens for pointer in pointers]
-    differing = [pointer.name for pointer, its in zip(pointers, tokens, strict=True) if its != tokens[-1]]
-    names = list(dict.fromkeys(pointer.name for pointer in pointers))
-    return [name for name in names if name not in differing[-1:]][: max(len(names) - MOST_SIBLINGS, 0)]
+def surplus(likenesses: Sequence[Likeness | None]) -> list[int]:
+    """Which siblings must go: the oldest. One that differs from the newest stays, lest the rest seem to agree."""
+    tokens = [likeness and likeness.tokens for likeness in likenesses]
+    spared = [at for at, its in enumerate(tokens) if its != tokens[-1]][-1:]
+    return [at for at in range(len(tokens)) if at not in spared][: max(len(tokens) - MOST_SIBLINGS, 0)]
