@@ -10,17 +10,18 @@ If the request said `store: false`, its note is kept in this process's memory in
 request finds it, since its ids may hold reasoning that the client never sends again.
 """
 
+import sys
 import time
 from array import array
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from turnstile.errors import Unavailable
 from turnstile.history.notes import Note, Sample
 from turnstile.sessions import pointers
-from turnstile.sessions.cache import Cache
+from turnstile.sessions.cache import Cache, footprint
 from turnstile.sessions.codec import decode, encode, new_id
 from turnstile.sessions.renewal import is_fresh, renew
 from turnstile.sessions.segments import Segment, as_place
@@ -58,7 +59,29 @@ class StoredNote:
         return cls(value["key"], note, as_place(value["segment"]), value.get("size", 0))
 
 
-_Siblings = tuple[StoredNote, ...]
+class _Siblings(dict[Place, StoredNote]):
+    """The notes under one key, oldest first."""
+
+    @property
+    def footprint(self) -> int:
+        """They are alike, so one is measured for all."""
+        living = next(((place, each) for place, each in self.items() if not each.note.lost), None)
+        return sys.getsizeof(self) + len(self) * footprint(living)
+
+    @property
+    def to_renew(self) -> list[str]:
+        """One of several is renewed with its ids, if it has any, so that only those in use live on."""
+        living = [(folder, each) for (folder, _), each in self.items() if not each.note.lost]
+        return [folder for folder, each in living if len(self) == 1 or not each.segment]
+
+
+class _Copy(NamedTuple):
+    value: Any
+    read_at: float
+
+    @property
+    def footprint(self) -> int:
+        return getattr(self.value, "footprint", 0)
 
 
 def segment_cache() -> MutableMapping[Any, Any]:
@@ -111,40 +134,43 @@ class Notebook:
             stored = {}  # An episode that has stored nothing does not depend on the store.
         self._found = {}
         for key in keys:
-            siblings = [*stored.get(key, ()), *unstored.get(key, ())]
+            siblings = [note for kept in (stored, unstored) if key in kept for note in kept[key].values()]
             self._found |= {f"{key}/{at}" if at else key: note for at, note in enumerate(siblings)}
         return {name: found.note for name, found in self._found.items()}
 
     async def _look_up(self, keys: Sequence[str]) -> dict[str, _Siblings]:
         cached: dict[str, _Siblings] = {key: notes for key in keys if (notes := self._cached(key))}
         wanted = [key for key in keys[:-_RECENT] if key not in cached] + list(keys[-_RECENT:])
-        read = await self._read(wanted) if wanted else {}
-        found = {key: tuple(read.get(key, {}).values()) for key in wanted}
-        changed = [key for key in wanted if found[key] != cached.get(key, ())]
-        for key in changed:
-            self._cache.pop((self._reading, key), None)
-            for deleted in set(cached.get(key, ())) - set(found[key]):
-                self._cache.pop((self._reading, deleted.segment), None)
-        new = {key: found[key] for key in changed if found[key]}
-        folders = [folder for key in new for folder in (pointers.folder_for(key), *_to_renew(read[key]))]
-        await self._keep(new, folders)
-        return cached | found
+        found = await self._read(wanted, cached) if wanted else {}
+        for key in cached.keys() & wanted:
+            now = found.get(key, _Siblings())
+            for place, note in cached[key].items():
+                if now.get(place) != note:  # Deleted since.
+                    self._cache.pop((self._reading, key), None)
+                    self._cache.pop((self._reading, note.segment), None)
+        new = {key: siblings for key, siblings in found.items() if siblings != cached.get(key)}
+        await self._keep(
+            new, [each for key in new for each in (pointers.folder_for(key), *new[key].to_renew)]
+        )
+        return {key: cached[key] for key in cached.keys() - wanted} | found
 
-    async def _read(self, keys: Sequence[str]) -> dict[str, dict[Place, StoredNote]]:
-        """The notes of each key that still has any."""
-        listed = await pointers.read(self._store, keys)
-        places = [pointer.place for siblings in listed.values() for pointer in siblings]
+    async def _read(self, keys: Sequence[str], cached: Mapping[str, _Siblings]) -> dict[str, _Siblings]:
+        """The notes of each key that still has any. A note never changes, so none is parsed twice."""
+        listed = {
+            key: {pointer.place: pointer for pointer in siblings}
+            for key, siblings in (await pointers.read(self._store, keys)).items()
+        }
+        places = [place for siblings in listed.values() for place in siblings]
         values = dict(zip(places, await self._store.read(places) if places else (), strict=True))
-        read: dict[str, dict[Place, StoredNote]] = {}
-        for key, siblings in listed.items():
-            if any(values[pointer.place] for pointer in siblings):
-                read[key] = {}
-                for pointer in siblings:
-                    if value := values[pointer.place]:
-                        read[key][pointer.place] = StoredNote.decode(value)
-                    elif time.time() - pointer.written_at < self._ttl * _REMEMBERED:
-                        read[key][pointer.place] = StoredNote(key, Note(likeness=pointer.likeness, lost=True))
-        return read
+        found = {key: _Siblings() for key, siblings in listed.items() if any(map(values.get, siblings))}
+        for key, siblings in found.items():
+            parsed = cached.get(key, _Siblings())
+            for place, pointer in listed[key].items():
+                if value := values[place]:
+                    siblings[place] = parsed.get(place) or StoredNote.decode(value)
+                elif time.time() - pointer.written_at < self._ttl * _REMEMBERED:
+                    siblings[place] = StoredNote(key, Note(likeness=pointer.likeness, lost=True))
+        return found
 
     async def ids(self, key: str) -> list[int] | None:
         ids = await self._build_on(self._found[key])
@@ -199,7 +225,7 @@ class Notebook:
         with suppress(Unavailable):
             await renew(self._store, folders, self._ttl)
             self._cache.update(
-                {(self._reading, name): (value, time.monotonic()) for name, value in read.items()}
+                {(self._reading, name): _Copy(value, time.monotonic()) for name, value in read.items()}
             )
 
     @staticmethod
@@ -250,8 +276,7 @@ class Notebook:
             return
         loose = loose_keys() if note.sample and not self._base else ()
         for siblings in (await self._look_up(loose[-2:-1])).values():
-            for earlier in siblings[-1:]:
-                await self._build_on(earlier)
+            await self._build_on(next(reversed(siblings.values())))
         folder = new_id("note:turn")
         put = {**self.entries(key, note, ids, folder, ""), "owner": self._owner.encode()}
         own = [Change(folder, put=put, ttl=self._ttl)]
@@ -262,13 +287,16 @@ class Notebook:
                 return
 
     def _remember(self, key: str, note: Note, ids: list[int]) -> None:
-        place = (_UNSTORED, new_id("ids")) if note.sample else None
-        if place:
-            self._unstored[place] = self._segment(ids)
-        siblings = [each for each in self._unstored.get(key, ()) if each.note != note]
-        siblings.append(StoredNote(key, note, place))
-        gone = pointers.surplus([each.note.likeness for each in siblings])
-        self._unstored[key] = tuple(each for at, each in enumerate(siblings) if at not in gone)
+        place = _UNSTORED, note.likeness.name if note.likeness else new_id("ids")
+        segment = (_UNSTORED, new_id("ids")) if note.sample else None
+        if segment:
+            self._unstored[segment] = self._segment(ids)
+        siblings = self._unstored.get(key) or _Siblings()
+        siblings.pop(place, None)
+        siblings[place] = StoredNote(key, note, segment)
+        for gone in pointers.surplus(list(siblings), lambda place: siblings[place].note.likeness):
+            del siblings[gone]
+        self._unstored[key] = siblings
 
     def _segment(self, ids: list[int]) -> Segment:
         new = array("I", ids)
@@ -288,9 +316,3 @@ class Notebook:
                 if new[:count] == self._base[1][:count]:
                     return count
         return 0
-
-
-def _to_renew(siblings: Mapping[Place, StoredNote]) -> list[str]:
-    """Among siblings, one that has ids is renewed with them, so that only those in use live on."""
-    living = {folder: found for (folder, _), found in siblings.items() if not found.note.lost}
-    return [folder for folder, found in living.items() if len(siblings) == 1 or not found.segment]

@@ -10,9 +10,9 @@ sure that it is the first.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from turnstile.history.notes import Likeness
 from turnstile.sessions.codec import decode, encode, folder_of
@@ -24,27 +24,39 @@ MOST_SIBLINGS = 1024
 """Past this, the oldest go. It is as many as one request may ask for by default."""
 
 _SIBLING = "sibling:"
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
 class Pointer:
-    place: Place
-    written_at: float = 0
-    likeness: Likeness | None = None
+    """Three lines, of which the first release wrote one. A key can have many, so each is parsed on demand."""
 
-    def encode(self) -> bytes:
-        return encode(self.place) + b"\n" + encode([self.written_at, self.likeness and asdict(self.likeness)])
+    stored: bytes
 
     @classmethod
-    def decode(cls, stored: bytes) -> "Pointer":
-        place, _, rest = stored.partition(b"\n")
-        (folder, name), (written_at, likeness) = decode(place), decode(rest) if rest else (0, None)
-        return cls((folder, name), written_at, as_likeness(likeness))
+    def to(cls, note: Place, likeness: Likeness | None) -> "Pointer":
+        return cls(b"\n".join(map(encode, (note, time.time(), likeness and asdict(likeness)))))
+
+    @property
+    def place(self) -> Place:
+        folder, name = decode(self._line(0))
+        return folder, name
+
+    @property
+    def written_at(self) -> float:
+        return float(self._line(1) or 0)
+
+    @property
+    def likeness(self) -> Likeness | None:
+        return as_likeness(decode(self._line(2) or b"null"))
 
     @property
     def name(self) -> str:
         """Notes that nothing tells apart share it, so a reply that is repeated takes no more room."""
-        return _SIBLING + self.likeness.name if self.likeness else folder_of("sibling", *self.place)
+        return _SIBLING + likeness.name if (likeness := self.likeness) else folder_of("sibling", *self.place)
+
+    def _line(self, number: int) -> bytes:
+        return b"".join(self.stored.split(b"\n")[number : number + 1])
 
 
 def as_likeness(value: Mapping[str, Any] | None) -> Likeness | None:
@@ -59,7 +71,7 @@ async def read(store: Store, keys: Sequence[str]) -> dict[str, list[Pointer]]:
     """The pointers of each key that has any, oldest first."""
     values = await store.read([(folder_for(key), name) for key in keys for name in ("newest", "only")])
     return {
-        key: [Pointer.decode(newest)] if newest == only else _all_in(await store.read_folder(folder_for(key)))
+        key: [Pointer(newest)] if newest == only else _all_in(await store.read_folder(folder_for(key)))
         for key, newest, only in zip(keys, values[::2], values[1::2], strict=True)
         if newest
     }
@@ -74,22 +86,22 @@ async def adding(
     store: Store, key: str, note: Place, likeness: Likeness | None, owner: str, ttl: float
 ) -> Write:
     """If what this expects does not hold, draw it up again."""
-    folder, new, ttl = folder_for(key), Pointer(note, time.time(), likeness), with_margin(ttl)
-    put = {"newest": encode(note), new.name: new.encode(), "owner": owner.encode()}
+    folder, new, ttl = folder_for(key), Pointer.to(note, likeness), with_margin(ttl)
+    put = {"newest": encode(note), new.name: new.stored, "owner": owner.encode()}
     held = await store.read_folder(folder)
     if "newest" not in held:
         return Write(
             [Change(folder, put={**put, "only": put["newest"]}, ttl=ttl)], {(folder, "newest"): None}
         )
     if unlisted := _unlisted(held):
-        put[unlisted.name] = unlisted.encode()
+        put[unlisted.name] = unlisted.stored
     listed = _all_in({**held, **put}) if len(held) > MOST_SIBLINGS else []
-    gone = [listed[at].name for at in surplus([pointer.likeness for pointer in listed])]
+    gone = [pointer.name for pointer in surplus(listed, lambda pointer: pointer.likeness)]
     return Write([Change(folder, remove=["only", *gone], put=put, ttl=ttl)])
 
 
 def _all_in(folder: Mapping[str, bytes]) -> list[Pointer]:
-    listed = [Pointer.decode(value) for name, value in folder.items() if name.startswith(_SIBLING)]
+    listed = [Pointer(value) for name, value in folder.items() if name.startswith(_SIBLING)]
     listed.sort(key=lambda pointer: pointer.written_at)
     return [*listed, unlisted] if (unlisted := _unlisted(folder)) else listed
 
@@ -97,13 +109,20 @@ def _all_in(folder: Mapping[str, bytes]) -> list[Pointer]:
 def _unlisted(folder: Mapping[str, bytes]) -> Pointer | None:
     """The newest note, if the first release wrote it."""
     newest = folder.get("newest")
-    if newest is None or any(value.startswith(newest + b"\n") for value in folder.values()):
+    if newest is None:
         return None
-    return Pointer.decode(newest)
+    line = newest + b"\n"
+    return None if any(value.startswith(line) for value in folder.values()) else Pointer(newest)
 
 
-def surplus(likenesses: Sequence[Likeness | None]) -> list[int]:
-    """Which siblings must go: the oldest. One that differs from the newest stays, lest the rest seem to agree."""
-    tokens = [likeness and likeness.tokens for likeness in likenesses]
-    spared = [at for at, its in enumerate(tokens) if its != tokens[-1]][-1:]
-    return [at for at in range(len(tokens)) if at not in spared][: max(len(tokens) - MOST_SIBLINGS, 0)]
+def surplus(siblings: Sequence[_T], likeness: Callable[[_T], Likeness | None]) -> list[_T]:
+    """The oldest siblings go. One that differs from the newest stays, or the rest would seem to agree."""
+    if (count := len(siblings) - MOST_SIBLINGS) <= 0:
+        return []
+
+    def tokens(sibling: _T) -> str | None:
+        return its.tokens if (its := likeness(sibling)) else None
+
+    newest = tokens(siblings[-1])
+    spared = next((sibling for sibling in reversed(siblings) if tokens(sibling) != newest), None)
+    return [sibling for sibling in siblings if sibling is not spared][:count]

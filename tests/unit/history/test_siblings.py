@@ -137,7 +137,7 @@ def test_a_note_that_says_less_is_still_a_sibling(changes, outcomes):
 
 @given(st.data())
 def test_an_episode_is_never_given_the_ids_of_another(data):
-    """Every reply of a turn looks the same. The client leaves out something else each time that it resends."""
+    """Every reply of a turn looks the same. The client leaves out parts of each at random."""
     group, calls, episodes = Group(), count(1), [([], [])]
     for _ in range(data.draw(st.integers(2, 12))):
         replies, ids = data.draw(st.sampled_from(episodes))
