@@ -21,6 +21,8 @@ class Choice:
     admitted: bool = False
     """Whether the engine has been sent it. An abort that got there first would be lost."""
     ending: Ending | None = None
+    logprobs: list[float | None] | None = None
+    """The sampler's for each token, if the turn is recorded. None for a token that was not sampled."""
 
 
 class Engine(Protocol):

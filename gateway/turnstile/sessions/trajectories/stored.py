@@ -1,0 +1,315 @@
+"""Trajectories in the store. All of one is in one folder, so it expires, moves and is deleted as a whole.
+
+    trajectory:HASH    owner
+                       head         its id, and how many turns and bytes it has
+                       turn:N       how the turn ended, and its parent
+                       prompt:N     its prompt's ids, as a `Segment`
+                       output:N     its reply's ids, logprobs and mask
+                       note:N       if its client was given the whole reply
+                       begun:TOKEN  for each request that has begun, and is not yet recorded
+                       full         once a turn has been refused for its size
+
+Turns are only ever added, each in one write that expects the `head` before it. So a process keeps the tree
+in memory, and reads only what other processes have added.
+
+A request is marked as `begun` before anything is sampled for it, and holds a lease while it runs. The write
+of its last turn removes the mark. So whatever happens to the store or to the process, a request is either
+in the tree or marked, and a mark whose lease has gone is that of a request which was *lost*.
+"""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from uuid import uuid4
+
+from turnstile.errors import NotFound, OutcomeUnknown, Refusal, StoreFull, Unsettled
+from turnstile.pacing import let_others_run
+from turnstile.sessions.cache import Cache
+from turnstile.sessions.codec import decode, encode, folder_of, new_id
+from turnstile.sessions.leases import Lease
+from turnstile.sessions.notebook import StoredNote
+from turnstile.sessions.room import Room
+from turnstile.sessions.segments import Segment
+from turnstile.sessions.stores import Change, Place, Store
+from turnstile.sessions.trajectories.tree import Node, Outcome, Output, Parent, Sampling, Tree
+from turnstile.sessions.writes import EDIT_TIME, Plan, Write, settle
+from turnstile.settings import Settings
+
+_PARTS = ("turn", "prompt", "output", "note")
+_BATCH = 32
+"""So many turns are read, or decoded, before other work gets to run."""
+_LONG = 4096
+"""A longer prompt is compared with the earlier ones in a thread."""
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    id: str
+    created_at: int
+    turns: int = 0
+    size: int = 0
+
+    def encode(self) -> bytes:
+        return encode(asdict(self))
+
+    @classmethod
+    def decode(cls, stored: bytes | None) -> "Head":
+        if stored is None:
+            raise NotFound("trajectory")
+        return cls(**decode(stored))
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    head: Head
+    tree: Tree
+    running: int = 0
+    lost: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """Of a request that has begun. Its holder gives up the `lease` at the end."""
+
+    name: str
+    lease: Lease
+
+
+class Trajectories:
+    def __init__(self, store: Store, settings: Settings, cache: Cache, room: Room) -> None:
+        self.store = store
+        self.settings = settings
+        self.cache = cache
+        self.room = room
+
+    async def create(self, owner: str) -> Snapshot:
+        head = Head(new_id("traj"), int(time.time()))
+        folder, put = _folder(owner, head.id), {"head": head.encode(), "owner": owner.encode()}
+        change = Change(folder, put=put, ttl=self.settings.store_ttl)
+        await _settle(self.store, _fixed(Write([change], witness={(folder, "head"): put["head"]})))
+        return Snapshot(head, Tree())
+
+    async def open(self, owner: str, trajectory_id: str) -> "Trajectory":
+        """With all the turns that the store has by now."""
+        folder = _folder(owner, trajectory_id)
+        if known := self.cache.get(folder):
+            with suppress(NotFound):
+                return await known.refresh()
+            self.cache.pop(folder, None)
+        fresh = await Trajectory(self, folder, owner).refresh()
+        # Requests that arrive together are to share one, and with it its lock.
+        shared: Trajectory = self.cache.setdefault(folder, fresh)
+        return shared if shared is fresh else await shared.refresh()
+
+    async def read(self, owner: str, trajectory_id: str) -> Snapshot:
+        """All of it as it was at one moment."""
+        folder = _folder(owner, trajectory_id)
+        values = await self.store.read_folder(folder)
+        head, tree = Head.decode(values.get("head")), Tree()
+        marks = [name for name in values if name.startswith("begun:")]
+        lost = await self._lost(folder, marks) if marks else 0
+        for number in range(head.turns):
+            if number % _BATCH == 0:
+                await let_others_run()
+            tree.add(_decoded(values, number))
+        return Snapshot(head, tree, len(marks) - lost, lost)
+
+    async def _lost(self, folder: str, marks: list[str]) -> int:
+        """The marks are read again after their leases, because a request may have ended meanwhile."""
+        holders = await self.store.read([self.lease(mark).place for mark in marks])
+        unheld = [(folder, mark) for mark, holder in zip(marks, holders, strict=True) if holder is None]
+        return sum(value is not None for value in await self.store.read(unheld)) if unheld else 0
+
+    async def delete(self, owner: str, trajectory_id: str) -> None:
+        """A turn that is running finishes, but is not kept."""
+        folder = _folder(owner, trajectory_id)
+        self.cache.pop(folder, None)
+        Head.decode(*await self.store.read([(folder, "head")]))
+        await settle(
+            self.store, _fixed(Write([Change(folder, clear=True)], witness={(folder, "head"): None}))
+        )
+        self.cache.pop(folder, None)
+
+    def lease(self, mark: str) -> Lease:
+        return Lease(self.store, mark, self.settings.lock_time)
+
+
+class Trajectory:
+    """One that turns are being added to. Once it has been deleted, its verbs raise `NotFound`."""
+
+    def __init__(self, trajectories: Trajectories, folder: str, owner: str) -> None:
+        self.tree = Tree()
+        self._all = trajectories
+        self._store = trajectories.store
+        self._settings = trajectories.settings
+        self._folder = folder
+        self._exists = {(folder, "owner"): owner.encode()}
+        self._head = Head("", 0)
+        self._last: bytes | None = None
+        """The stored value of the tree's last turn."""
+        self._is_full = False
+        self._adding = asyncio.Lock()
+        """Spares a process's own turns from overtaking each other. Correctness rests on the `head`."""
+
+    @property
+    def footprint(self) -> int:
+        return self.tree.footprint
+
+    async def refresh(self) -> "Trajectory":
+        count, last = len(self.tree.nodes), self._last
+        found = await self._read("head", "full", f"turn:{count - 1}")
+        head = Head.decode(found.get("head"))
+        if found.get(f"turn:{count - 1}") != last:  # It was deleted, and an older copy imported.
+            raise NotFound("trajectory")
+        for start in range(count, head.turns, _BATCH):
+            numbers = range(start, min(start + _BATCH, head.turns))
+            values = await self._read(*(f"{part}:{number}" for number in numbers for part in _PARTS))
+            for number in numbers:
+                self._take(values, number)
+        self._is_full = "full" in found
+        self._grown_to(head)
+        return self
+
+    async def _read(self, *names: str) -> dict[str, bytes]:
+        values = await self._store.read([(self._folder, name) for name in names])
+        return {name: value for name, value in zip(names, values, strict=True) if value is not None}
+
+    def _take(self, values: Mapping[str, bytes], number: int) -> None:
+        if number == len(self.tree.nodes):  # Or another request has read it first.
+            self.tree.add(_decoded(values, number))
+            self._last = values[f"turn:{number}"]
+
+    def _grown_to(self, head: Head) -> None:
+        if head.turns >= self._head.turns:
+            self._head = head
+        if self._all.cache.get(self._folder) is self:
+            self._all.cache[self._folder] = self  # To be measured again.
+
+    # A request
+
+    async def begin(self) -> Mark:
+        """A store or a trajectory that could not take the turn refuses it here, and not after the reply."""
+        if self._is_full:
+            raise self._too_large()
+        if self._all.room.in_doubt:
+            await self._all.room.check()
+        name = f"begun:{uuid4().hex}"
+        mark = Mark(name, self._all.lease(name))
+        await mark.lease.take()
+        try:
+            change = Change(self._folder, put={name: b""}, ttl=self._settings.store_ttl)
+            await self._change(change, {(self._folder, name): b""})
+        except BaseException:
+            await mark.lease.give_up()
+            raise
+        return mark
+
+    async def add(self, sampling: Sampling, ending: Mark | None) -> None:
+        """Add a turn. `ending` is the mark of its request, if that has no more to come."""
+        try:
+            async with asyncio.timeout(self._settings.commit_time + EDIT_TIME):
+                await self._adding.acquire()
+        except TimeoutError:
+            raise Unsettled() from None
+        try:
+            await self._add(sampling, ending)
+        except StoreFull:
+            self._all.room.in_doubt = True
+            raise
+        finally:
+            self._adding.release()
+
+    async def _add(self, sampling: Sampling, ending: Mark | None) -> None:
+        put: dict[str, bytes] = {}
+
+        async def plan(outdated: bool) -> Write:
+            nonlocal put
+            if outdated:
+                await self.refresh()
+            if len(sampling.prompt) > _LONG:
+                node = await asyncio.to_thread(self.tree.node_for, sampling)
+            else:
+                node = self.tree.node_for(sampling)
+            head = self._head
+            put = _encoded(node, head.turns)
+            size = head.size + sum(map(len, put.values()))
+            if size > self._settings.max_conversation_size:
+                await self._change(Change(self._folder, put={"full": b""}), {(self._folder, "full"): b""})
+                raise self._too_large()
+            put["head"] = replace(head, turns=head.turns + 1, size=size).encode()
+            remove, witness = [ending.name] if ending else [], f"turn:{head.turns}"
+            change = Change(
+                self._folder, remove=remove, put=put, ttl=self._settings.store_ttl, essential=True
+            )
+            return Write(
+                [change, *([ending.lease.leaving()] if ending else [])],
+                {(self._folder, "head"): head.encode()},
+                {(self._folder, witness): put[witness]},
+            )
+
+        # A finished reply is worth waiting for the store.
+        await _settle(self._store, plan, self._settings.commit_time, insist=True)
+        head = Head.decode(put["head"])
+        self._take(put, head.turns - 1)
+        self._grown_to(head)
+        if ending:
+            ending.lease.forget()
+
+    async def end(self, mark: Mark) -> None:
+        """For a request that has nothing more to add."""
+        await self._change(Change(self._folder, remove=[mark.name]), {(self._folder, mark.name): None})
+
+    async def _change(self, change: Change, witness: Mapping[Place, bytes | None]) -> None:
+        async def plan(outdated: bool) -> Write:
+            if outdated:
+                raise NotFound("trajectory")
+            return Write([change], self._exists, witness)
+
+        await _settle(self._store, plan)
+
+    def _too_large(self) -> Refusal:
+        limit = self._settings.max_conversation_size
+        return Refusal(f"The trajectory would pass this server's limit of {limit:d} bytes; start a new one.")
+
+
+def _folder(owner: str, trajectory_id: str) -> str:
+    return folder_of("trajectory", owner, trajectory_id)
+
+
+def _encoded(node: Node, number: int) -> dict[str, bytes]:
+    parent = node.parent and asdict(node.parent)
+    # Two turns can be alike in all else, and this value has to witness one write alone.
+    turn = {"outcome": asdict(node.outcome), "parent": parent, "start": node.start, "token": uuid4().hex}
+    parts = encode(turn), node.prompt.encode(), node.output.encode(), node.note and node.note.encode()
+    return {f"{part}:{number}": value for part, value in zip(_PARTS, parts, strict=True) if value is not None}
+
+
+def _decoded(values: Mapping[str, bytes], number: int) -> Node:
+    if f"turn:{number}" not in values:  # It was deleted between two reads.
+        raise NotFound("trajectory")
+    turn, note = decode(values[f"turn:{number}"]), values.get(f"note:{number}")
+    return Node(
+        Outcome(**turn["outcome"]),
+        turn["parent"] and Parent(**turn["parent"]),
+        turn["start"],
+        Segment.decode(values[f"prompt:{number}"]),
+        Output.decode(values[f"output:{number}"]),
+        StoredNote.decode(note) if note else None,
+    )
+
+
+def _fixed(write: Write) -> Plan:
+    async def plan(outdated: bool) -> Write:
+        return write
+
+    return plan
+
+
+async def _settle(store: Store, plan: Plan, seconds: float = EDIT_TIME, *, insist: bool = False) -> None:
+    """Here even a write in doubt may be sent again: at worst the tree gains a branch."""
+    try:
+        await settle(store, plan, seconds, insist=insist)
+    except OutcomeUnknown as error:
+        raise Unsettled() from error
