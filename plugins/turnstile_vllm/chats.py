@@ -169,7 +169,8 @@ class Chats:
 
 def _reads_replies(turn: Turn, request: ChatCompletionRequest) -> bool:
     """Whether we need a reply as it was parsed: to commit it, or to see if a stop has cut a call."""
-    return turn.cancellable and bool(turn.session or turn.memory or (request.tools and turn.options.stops))
+    is_kept = bool(turn.session or turn.memory) or turn.is_recorded
+    return turn.cancellable and (is_kept or bool(request.tools and turn.options.stops))
 
 
 def _whole(response: ChatCompletionResponse) -> Result:

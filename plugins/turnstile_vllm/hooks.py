@@ -94,6 +94,8 @@ HOOKS = (
          "To add stop ids after the API's own caps, and to know when the engine has been sent a request."),
     Hook(f"{_OUTPUTS}.add_request", "request prompt parent_req request_index queue", Admission.add_choice,
          "To give each choice a `Reply` in place of its detokenizer."),
+    Hook("vllm.v1.engine.logprobs:LogprobsProcessor", "logprobs cumulative_logprob num_logprobs", None,
+         "To keep the logprobs that only a trajectory has asked for out of the reply."),
     Hook("vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer.decode_next", "", None,
          "To decode a token just as vLLM would."),
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from turnstile.api.counts import check_counts
 from turnstile.api.fields import LIST_SPELLINGS, Fields, History, VllmFields, read
+from turnstile.api.recorded import recorded_policy
 from turnstile.apis import Api
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
@@ -28,7 +29,9 @@ _NOT_WITH_BEAMS = (
 _NGRAM_PROCESSOR = "vllm.model_executor.models.ming_v3_asr_logits_processor:NoRepeatNGramLogitsProcessor"
 
 
-def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Options:
+def take_options(
+    body: Body, api: Api, gateway: Gateway, *, guarded: bool, trajectory: str | None = None
+) -> Options:
     """Raises `Refusal` for whatever cannot be honoured. `guarded` is false outside `/v1`."""
     fields, theirs = read(Fields, body), read(VllmFields, body)
     settings, model = gateway.settings, gateway.model
@@ -43,10 +46,12 @@ def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Op
             f"`no_repeat_ngram_size` needs a server started with --logits-processors {_NGRAM_PROCESSOR}.",
             "no_repeat_ngram_size",
         )
+    history = fields.history or History()
+    default = recorded_policy(settings.policy, history, beam_search) if trajectory else settings.policy
     named = body.get("model")
     options = Options(
         stops=_stops(fields, choices, settings, model),
-        policy=_policy(fields.history or History(), api, gateway, guarded, beam_search),
+        policy=_policy(default, history, api, gateway, guarded, beam_search),
         storage=_storage(fields, theirs, api, gateway, guarded),
         max_time=min(filter(None, (fields.max_time, settings.max_time)), default=None),
         loop_guard=fields.loop_guard,
@@ -58,6 +63,7 @@ def take_options(body: Body, api: Api, gateway: Gateway, *, guarded: bool) -> Op
         beam_search=beam_search,
         wants_prompt_text=bool(theirs.return_prompt_text or theirs.enable_response_messages),
         disaggregated=theirs.is_prefill or theirs.is_decode,
+        trajectory=trajectory,
     )
 
     for ours in body.keys() & _OURS:
@@ -98,14 +104,16 @@ def _stops(fields: Fields, choices: int, settings: Settings, model: Model) -> St
     )
 
 
-def _policy(history: History, api: Api, gateway: Gateway, guarded: bool, beam_search: bool) -> Policy:
+def _policy(
+    default: Policy, history: History, api: Api, gateway: Gateway, guarded: bool, beam_search: bool
+) -> Policy:
     if "history" in api.row.lacks:
         if history != History():
             raise Refusal("`history` applies to chats; a raw completion has none.", "history")
         return Policy()
     # Nothing is learnt from a count of tokens, so only the request itself can make that strict.
     strict = history.strict if api.row.generates else bool(history.strict)
-    policy = gateway.settings.policy.asking(history.stop_words, history.tokens, strict)
+    policy = default.asking(history.stop_words, history.tokens, strict)
     if policy == Policy():
         return policy
     for obstacle, present in (

@@ -62,9 +62,6 @@ class Notes(Protocol):
     async def ids(self, key: str) -> list[int] | None:
         """The ids of a note that `find` gave under this name; None if they have expired since."""
 
-    async def write(self, key: str, note: Note, ids: list[int]) -> None:
-        """Keep a note beside any others under its key."""
-
 
 def note_of(
     reply: Reply, text: str, prompt_length: int, profile: Profile, fingerprint: str | None, dropped: int = 0

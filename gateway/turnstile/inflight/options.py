@@ -28,6 +28,8 @@ class Options:
     wants_prompt_text: bool = False
     disaggregated: bool = False
     """Whether it is one leg of a request whose prefill and decode run on separate servers."""
+    trajectory: str | None = None
+    """The id of the one below which it was sent."""
 
     def window(self, context: int) -> Window | None:
         """The room that truncation has to fit the prompt into, if it was asked for."""

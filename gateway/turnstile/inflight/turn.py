@@ -59,8 +59,10 @@ from turnstile.history.transcript import loose_keys, reply_keys
 from turnstile.history.truncation import Window
 from turnstile.inflight.engine import Choice, Engine, NoEngine
 from turnstile.inflight.options import Options, downgrade
+from turnstile.inflight.recording import Recording
 from turnstile.pacing import wait_in_line
 from turnstile.sessions.codec import folder_of
+from turnstile.sessions.commit import Noted
 from turnstile.sessions.continuation import Continuation, as_message, without_empty_replies
 from turnstile.sessions.items import Item, from_messages, without_built_in_calls
 from turnstile.sessions.notebook import Notebook
@@ -142,6 +144,7 @@ class Turn:
         self._deadline: asyncio.TimerHandle | None = None
         self._interrupt = asyncio.Event()
         self._notebook: Notebook | None = None
+        self._recording: Recording | None = None
         self._announced = False
         self._finished = 0
         self._reported: set[Cause] = set()
@@ -170,8 +173,15 @@ class Turn:
         return bool(self.session and self.session.claim)
 
     @property
+    def is_recorded(self) -> bool:
+        """Whether what is sampled for it joins a trajectory."""
+        return bool(self.options.trajectory) and self.api.row.generates and not self.options.storage.read_only
+
+    @property
     def is_being_stored(self) -> bool:
         """Whether its reply has ended, and is on its way to the store."""
+        if self.is_recorded:  # Even if it was discarded.
+            return not self.unfinished
         return self.options.storage.writes and self._state in (_State.CUT, _State.COMMITTING)
 
     def _move(self, event: _Event) -> bool:
@@ -194,6 +204,12 @@ class Turn:
             assert self.owner is not None
             self.session = Session(sessions, self.owner, self.options.storage, self.state.get(CLAIM))
             await self.session.open()
+        if self.options.trajectory:
+            assert sessions is not None
+            assert self.owner is not None
+            self._recording = Recording(await sessions.trajectories.open(self.owner, self.options.trajectory))
+            if self.is_recorded:
+                await self._recording.begin()
 
     # Build the prompt
 
@@ -241,7 +257,8 @@ class Turn:
             )
             scope = folder_of("scope", owner, self.options.model)
             item_ids = [*(item["id"] for item in self.recalled), *self.item_ids]
-            self.memory = Memory(notebook, scope, template.fingerprint, item_ids)
+            notes = self._recording.notes if self._recording else notebook
+            self.memory = Memory(notes, scope, template.fingerprint, item_ids)
 
         async def under_policy(messages: Sequence[Message], template: Template) -> Prompt:
             return await build(messages, policy, profile, template, self.memory, window)
@@ -308,6 +325,8 @@ class Turn:
         def add(choice: Choice) -> None:
             entering.append(choice)
             self.choices.append(choice)
+            if self._recording:
+                self._recording.admit(choice, self.prompt, self.history_fallback)
 
         try:
             yield add
@@ -457,12 +476,23 @@ class Turn:
             if is_cut:
                 outputs[-1] = {**outputs[-1], "status": "incomplete"}
             cut = written if is_cut and self.profile and len(self.choices) == 1 else None
-            await self.session.commit(outputs, self._note(choice, reply, response), response, cut, result)
+            noted = await self._record(choice, reply, response)
+            await self.session.commit(outputs, noted, response, cut, result)
             self._move("stored")
-        elif self.memory and self._notebook and (noted := self._note(choice, reply, response)):
+        elif (noted := await self._record(choice, reply, response)) and self.memory and self._notebook:
             loose = partial(loose_keys, self.memory.scope, self._ending_in(reply))
             with suppress(Unavailable):  # The reply is sound; the next turn will fall back, and be counted.
                 await self._notebook.write(*noted, loose)
+
+    async def _record(
+        self, choice: Choice, reply: Sequence[Message], response: Mapping[str, Any] | None
+    ) -> Noted | None:
+        """The reply's note, unless a trajectory has taken it together with the choice."""
+        noted = self._note(choice, reply, response)
+        if self._recording is None:
+            return noted
+        await self._recording.commit(self.id, choice, reply, noted)
+        return None
 
     def _ending_in(self, reply: Sequence[Message]) -> list[Message]:
         assert self.profile is not None
@@ -496,6 +526,8 @@ class Turn:
                     logger.error("Request %.200r ended with neither a commit nor an error.", self.id)
                     await self.fail()
                 await self.session.close()
+            if self._recording:
+                await self._recording.close(self.id)
 
     def close(self) -> None:
         """Nobody is reading any more, so whatever still runs is aborted."""

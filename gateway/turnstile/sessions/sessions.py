@@ -10,6 +10,7 @@ from turnstile.sessions.repeats import Repeats
 from turnstile.sessions.responses import Responses
 from turnstile.sessions.room import Room
 from turnstile.sessions.stores import Store
+from turnstile.sessions.trajectories.stored import Trajectories
 from turnstile.settings import Settings
 
 
@@ -24,6 +25,7 @@ class Sessions:
         self.responses = Responses(store, settings, self._cache)
         self.repeats = Repeats(store, settings)
         self.room = Room(store)
+        self.trajectories = Trajectories(store, settings, self._cache, self.room)
 
     def notebook(
         self,

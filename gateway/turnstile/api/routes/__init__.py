@@ -1,5 +1,5 @@
 """Turnstile's own routes."""
 
-from turnstile.api.routes import conversations, requests, responses, status
+from turnstile.api.routes import conversations, requests, responses, status, trajectories
 
-ROUTERS = (status.router, requests.router, conversations.router, responses.router)
+ROUTERS = (status.router, requests.router, conversations.router, responses.router, trajectories.router)
