@@ -31,6 +31,8 @@ class _Entering:
     params: SamplingParams
     thoughts: Thoughts | None
     add: Callable[[Choice], None]
+    hides_logprobs: bool
+    """Whether the engine is asked for them only on a trajectory's behalf."""
 
 
 _entering: ContextVar[_Entering | None] = ContextVar("turnstile_entering", default=None)
@@ -94,7 +96,10 @@ class Admission:
                 **(params.extra_args or {}),
                 "no_repeat_ngram_size": options.no_repeat_ngram_size,
             }
-        return _Entering(turn, Plan(stops, end, vocabulary, reasoning_end), params, thoughts, add_choice)
+        if hides_logprobs := turn.is_recorded and params.num_logprobs is None:
+            params.logprobs = 0  # The sampled token's alone.
+        plan = Plan(stops, end, vocabulary, reasoning_end)
+        return _Entering(turn, plan, params, thoughts, add_choice, hides_logprobs)
 
     def add_choice(
         self, add: Callable[..., None], request: EngineCoreRequest, *args: Any, **kwargs: Any
@@ -108,6 +113,10 @@ class Admission:
         reply = self._reply(entering, _decoder(state.detokenizer), prompt)
         choice = Choice(state.request_index, prompt, reply, request.request_id, state.queue.request_id)
         state.detokenizer = ReplyText(entering.turn, choice)
+        if entering.turn.is_recorded:
+            choice.logprobs = []
+        if entering.hides_logprobs and (processor := state.logprobs_processor):
+            processor.num_logprobs = processor.logprobs = processor.cumulative_logprob = None
         entering.add(choice)
 
     def _reply(self, entering: _Entering, decode: Callable[[int], str], prompt: Sequence[int]) -> Reply:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
-from vllm.v1.engine.output_processor import OutputProcessor, OutputProcessorOutput
+from vllm.v1.engine.output_processor import OutputProcessor, OutputProcessorOutput, RequestState
 
 from turnstile import metrics
 from turnstile.inflight.engine import Choice
@@ -66,6 +66,8 @@ class Outputs:
             turn, choice, tokens = text.turn, text.choice, output.new_token_ids
             if (prefill := output.prefill_stats) and turn.api.row.is_chat and choice.index == 0:
                 metrics.prompt_cached.observe(prefill.num_cached_tokens / max(prefill.num_prompt_tokens, 1))
+            if choice.logprobs is not None:
+                choice.logprobs += _take_logprobs(output, state)
             ended = None if output.finish_reason is None else self._cause(output.finish_reason)
             if (kept := turn.advance(choice, tokens, ended)) < len(tokens):
                 _trim(output, kept)
@@ -92,6 +94,16 @@ class Outputs:
         if any(choice.engine_group == request_id for choice in turn.unfinished):
             await turn.fail()
         await abort(request_id, **how)
+
+
+def _take_logprobs(output: EngineCoreOutput, state: RequestState) -> list[float]:
+    """Those of the sampled tokens. They stay in the output only if the client has asked for them."""
+    if (found := output.new_logprobs) is None:
+        return []
+    if state.logprobs_processor is None or state.logprobs_processor.num_logprobs is None:
+        output.new_logprobs = None
+    sampled: list[float] = found.logprobs[:, 0].tolist()
+    return sampled
 
 
 def _trim(output: EngineCoreOutput, kept: int) -> None:

@@ -47,8 +47,8 @@ class PlainStreams:
 
 
 def _is_plain(turn: Turn, request: ChatCompletionRequest) -> bool:
-    if turn.session or turn.memory or turn.options.beam_search:  # These read every chunk.
-        return False
+    if turn.session or turn.memory or turn.is_recorded or turn.options.beam_search:
+        return False  # These read every chunk.
     counts_each_chunk = request.stream_options and request.stream_options.continuous_usage_stats
     return (request.n or 1) == 1 and not (
         request.logprobs or request.echo or request.return_token_ids or counts_each_chunk

@@ -16,6 +16,7 @@ from turnstile.api.errors import error_response
 from turnstile.api.idempotency import Keyed, adds_items
 from turnstile.api.options import take_options
 from turnstile.api.owners import owner_of
+from turnstile.api.recorded import trajectory_of
 from turnstile.apis import APIS, Api
 from turnstile.errors import Refusal, Unavailable
 from turnstile.gateway import Gateway
@@ -71,6 +72,7 @@ class Intake:
         send: Send,
     ) -> None:
         headers, guarded = MutableHeaders(scope=scope), path.startswith("/v1/")
+        trajectory = trajectory_of(scope)
         api = turn = keyed = None
         if body is not None:
             check_fields(body)
@@ -78,10 +80,10 @@ class Intake:
             if api is None:
                 check_messages(body, "items" if "/conversations" in path else "messages", gateway.settings)
         if headers.get(HEADER) and (api or adds_items(path)):
-            keyed = Keyed(headers, path, body)
+            keyed = Keyed(headers, f"{trajectory or ''}{path}", body)
         if api and body is not None:
             _drop_nulls(body)
-            options = take_options(body, api, gateway, guarded=guarded)
+            options = take_options(body, api, gateway, guarded=guarded, trajectory=trajectory)
             raw = await _serialised(body, large=len(raw) > _LARGE)
             headers["content-length"] = str(len(raw))
             owner = owner_of(headers, gateway) if guarded else None

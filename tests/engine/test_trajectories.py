@@ -1,0 +1,358 @@
+"""Episodes that are recorded below a trajectory's base URL."""
+
+import asyncio
+from types import SimpleNamespace
+from uuid import uuid4
+
+import agents
+import anthropic
+import openai
+import pytest
+
+from tests.support.apis import PATHS, ask, assistant, post, request_body, user
+from tests.support.trajectories import Episode, sampled_in
+from tests.support.live import ENDLESS, Running
+from tests.support.prompts import END, EOS, SAMPLED, TOOLS, next_turn, prompt_for
+from tests.support.script import ids, say, spelled
+from tests.support.server import KEY, NAME, OTHER_KEY
+
+HELLO = spelled("Hello")
+"""The tokenizer would give other ids for this text."""
+SLOPE = 1 / 64
+AGAIN = [user("Hello"), assistant("Hello"), user("Again")]
+CALL = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
+
+
+@pytest.fixture
+def episode(server):
+    return Episode(server)
+
+
+def logprobs(count):
+    return [-0.5 - position * SLOPE for position in range(count)]
+
+
+def reasons(rollout):
+    return [(turn["finish_reason"], turn["stop_reason"]) for turn in rollout["turns"]]
+
+
+def reply_ids(rollouts):
+    return [[turn["id"] for turn in rollout["turns"]] for rollout in rollouts]
+
+
+# What is recorded
+
+
+def test_a_rollout_is_what_the_engine_was_given_and_sampled(server, episode, chat_api, stream):
+    replies = [*HELLO, *ids(END)], [*spelled("Bye"), *ids(END)]
+    scripts = [say(*reply, slope=SLOPE, burst=burst) for reply, burst in zip(replies, (1, 3), strict=True)]
+    fields = {"stream": stream} | ({} if chat_api == "messages" else {"store": False})
+    answers = [
+        ask(episode, chat_api, script, messages=messages, **fields)
+        for script, messages in zip(scripts, (AGAIN[:1], AGAIN), strict=True)
+    ]
+    first, second = (server.given(script)["prompt"] for script in scripts)
+    assert second == first + HELLO + next_turn("Again")
+
+    (rollout,) = episode.rollouts()
+    between = len(second) - len(first) - len(replies[0])
+    expected = [*[None] * len(first), *logprobs(6), *[None] * between, *logprobs(4)]
+    assert (rollout["token_ids"], rollout["logprobs"]) == (second + replies[1], expected)
+    assert rollout["loss_mask"] == [int(logprob is not None) for logprob in expected]
+    assert [(turn["id"], turn["start"], turn["end"]) for turn in rollout["turns"]] == [
+        (answers[0].id, len(first), len(first) + 6),
+        (answers[1].id, len(second), len(second) + 4),
+    ]
+    assert reasons(rollout) == [("stop", None)] * 2
+
+
+def without_what_varies(value):
+    if isinstance(value, dict):
+        varies = ("id", "item_id", "created", "created_at", "completed_at", "vllm_xargs")
+        return {
+            name: without_what_varies(entry)
+            for name, entry in value.items()
+            if name not in varies and "cache" not in name
+        }
+    return [without_what_varies(entry) for entry in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize(
+    ("api", "fields"),
+    [
+        ("chat", {}),
+        ("chat", {"logprobs": True}),
+        ("chat", {"logprobs": True, "top_logprobs": 1}),
+        ("responses", {}),
+        ("responses", {"include": ["message.output_text.logprobs"], "top_logprobs": 1}),
+        ("messages", {}),
+    ],
+)
+def test_a_reply_looks_as_it_does_unrecorded(server, episode, api, fields, stream):
+    script = say(*HELLO, END, slope=SLOPE, burst=6)
+    recorded, plain = (ask(at, api, script, stream=stream, **fields).events for at in (episode, server))
+    assert without_what_varies(recorded) == without_what_varies(plain)
+    assert episode.rollouts()[0]["logprobs"][-6:] == logprobs(6)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "fields", "shown", "stayed", "afresh"),
+    [
+        ((*HELLO, "ST", "OP"), {"stop": "STOP"}, "Hello", HELLO, ""),
+        ((*HELLO, " there"), {"stop": "re"}, "Hello the", HELLO, " the"),
+        ((*HELLO, EOS), {}, "Hello", HELLO, ""),
+        ((*HELLO, END), {"stop": END}, "Hello", [*HELLO, *ids(END)], ""),
+        (HELLO, {"max_tokens": 5}, "Hello", HELLO, ""),
+        (
+            (*HELLO, "ST", "OP"),
+            {"stop": "STOP", "history": {"stop_words": "keep"}},
+            "Hello",
+            [*HELLO, *ids("ST", "OP")],
+            "STOP",
+        ),
+    ],
+    ids=["stop", "stop inside a token", "another EOS", "the closer as a stop", "length", "kept stop"],
+)
+def test_only_sampled_tokens_that_stayed_are_unmasked(server, episode, pieces, fields, shown, stayed, afresh):
+    assert ask(episode, "chat", say(*pieces), **fields).text == shown
+    assert sampled_in(*episode.rollouts()) == ids(*pieces)
+
+    script, messages = say(END), [user("Hello"), assistant(shown), user("Again")]
+    ask(episode, "chat", script, messages=messages, **fields)
+    (rollout,) = episode.rollouts()
+    first = rollout["turns"][0]
+    assert rollout["token_ids"] == server.given(script)["prompt"] + ids(END)
+    assert rollout["token_ids"][first["start"] :] == [
+        *(HELLO + (ids("ST", "OP") if afresh == "STOP" else ids(afresh))),
+        *next_turn("Again"),
+        *ids(END),
+    ]
+    assert sampled_in(rollout) == stayed + ids(END)
+    assert stayed + first["dropped_token_ids"] == ids(*pieces)
+
+
+def test_choices_retries_and_edits_branch_and_a_rewritten_history_starts_anew(episode):
+    def turn(*messages, **fields):
+        return ask(episode, "chat", say(*HELLO, END, say_1=ids("Other", END)), messages=messages, **fields).id
+
+    root = turn(user("Hello"), n=2)
+    tried, retried = turn(*AGAIN), turn(*AGAIN)
+    after_the_other = turn(user("Hello"), assistant("Other"), user("Again"))
+    edited = turn(*AGAIN, assistant("Edited"), user("More"))
+    compacted = turn(user("In short: hello"), assistant("Hello"), user("More"))
+
+    rollouts = episode.rollouts()
+    assert reply_ids(rollouts) == [[root, leaf] for leaf in (tried, retried, after_the_other, edited)] + [
+        [compacted]
+    ]
+    assert [rollout["turns"][0]["choice"] for rollout in rollouts] == [0, 0, 1, 0, 0]
+    assert [rollout["turns"][-1]["history_fallback"] for rollout in rollouts] == [None] * 3 + ["no_note"] * 2
+    assert [sampled_in(rollout).count(*ids(END)) for rollout in rollouts] == [2, 2, 2, 2, 1]
+
+
+def test_text_that_is_tokenized_again_is_never_called_sampled(episode):
+    """Even where it comes to the very ids that were sampled."""
+    ask(episode, "chat", say("Hello", END))
+    ask(episode, "chat", say(END), messages=AGAIN, chat_template_kwargs={"unused": 1})
+    first, second = episode.rollouts()
+    assert second["token_ids"][: len(first["token_ids"])] == first["token_ids"]
+    assert (sampled_in(second), second["turns"][0]["history_fallback"]) == (ids(END), "changed")
+
+
+def test_a_prompt_that_vllm_has_cut_is_a_root(server, episode):
+    ask(episode, "chat", say(*HELLO, END))
+    ask(episode, "chat", script := say(END), messages=AGAIN, truncate_prompt_tokens=12)
+    _, cut = episode.rollouts()
+    assert (cut["token_ids"], sampled_in(cut)) == (server.given(script)["prompt"] + ids(END), ids(END))
+
+
+@pytest.mark.parametrize("way", ["conversation", "previous_response_id"])
+def test_a_stored_history_is_recorded_like_a_resent_one(episode, way):
+    client = openai.OpenAI(base_url=episode.base_url, api_key=KEY)
+    fields = {way: client.conversations.create().id} if way == "conversation" else {}
+    first = ask(episode, "responses", say(*HELLO, END), **fields)
+    second = ask(
+        episode, "responses", say(*HELLO, END), messages=[user("Again")], **fields or {way: first.id}
+    )
+    assert client.responses.retrieve(second.id).output_text == "Hello"
+    assert [sampled_in(rollout) for rollout in episode.rollouts()] == [[*HELLO, *ids(END)] * 2]
+
+
+def test_a_background_response_is_recorded(episode):
+    announced = ask(episode, "responses", say(*HELLO, END, step_ms=20), background=True)
+    assert reply_ids(episode.settled()) == [[announced.id]]
+
+
+def test_a_call_is_told_as_one(episode):
+    ask(episode, "chat", say(CALL, END), tools=TOOLS)
+    assert reasons(*episode.rollouts()) == [("tool_calls", None)]
+
+
+# Turns that are cut
+
+
+def test_a_cancelled_turn_says_so_and_can_be_continued(episode, chat_api):
+    running = Running(episode, chat_api)
+    running.entry(tokens=3)
+    assert episode.read() | {"running_turns": 1, "lost_turns": 0, "rollouts": []} == episode.read()
+    answer = running.cancel()
+    (cut,) = episode.rollouts()
+    assert (reasons(cut), len(sampled_in(cut))) == ([("length", "cancelled")], answer.tokens)
+
+    going_on = {"continue_final_message": True, "add_generation_prompt": False}
+    ask(episode, "chat", say(*HELLO, END), messages=[user("Hello"), assistant(answer.text)], **going_on)
+    (whole,) = episode.rollouts()
+    assert whole["token_ids"] == cut["token_ids"] + HELLO + ids(END)
+    assert whole["loss_mask"] == cut["loss_mask"] + [1] * 6
+
+
+def test_a_turn_whose_client_hung_up_says_so(server, episode, chat_api):
+    script = say(*HELLO, step_ms=20)
+    body = request_body(chat_api, script, stream=True, max_tokens=ENDLESS)
+    with server.http.stream("POST", episode.path + PATHS[chat_api], json=body) as response:
+        next(line for line in response.iter_lines() if '"o"' in line or 'lo"' in line)
+    (rollout,) = episode.settled()
+    assert (reasons(rollout), sampled_in(rollout)[:5]) == ([("length", "disconnect")], HELLO)
+
+
+@pytest.mark.parametrize(
+    ("script", "fields", "why"),
+    [
+        ({"step_ms": 20}, {"max_time": 0.3}, "deadline"),
+        ({"cycle": 1, "burst": 16}, {}, "repetition_detected"),
+    ],
+)
+def test_a_turn_that_the_gateway_cut_says_why(episode, script, fields, why):
+    answer = ask(episode, "chat", say(" round and round", **script), max_tokens=ENDLESS, **fields)
+    (rollout,) = episode.rollouts()
+    assert (reasons(rollout), len(sampled_in(rollout))) == ([("length", why)], answer.tokens)
+
+
+def test_a_request_that_is_refused_leaves_nothing(episode, chat_api):
+    assert post(episode, chat_api, say(), messages=[user("word " * 9000)]).status_code == 400
+    assert episode.settled() == []
+
+
+# Whose it is
+
+
+def test_notes_belong_to_their_trajectory_alone(server, episode):
+    ours, theirs = ([user(uuid4().hex), assistant("Hello"), user("Again")] for _ in range(2))
+    ask(episode, "chat", say(*HELLO, END), messages=ours[:1])
+    ask(server, "chat", say(*HELLO, END), messages=theirs[:1], history=SAMPLED)
+    for at, messages in ((server, ours), (Episode(server), ours), (episode, theirs)):
+        asker = SimpleNamespace(http=at.http, given=server.given)
+        assert prompt_for(asker, messages, history=SAMPLED) == prompt_for(server, messages)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Authorization": ""}, 401),
+        ({"Authorization": "Bearer wrong"}, 401),
+        ({"Authorization": f"Bearer {OTHER_KEY}"}, 404),
+    ],
+)
+def test_nobody_else_can_read_add_or_delete(server, episode, headers, status):
+    responses = [
+        server.http.get(episode.path, headers=headers),
+        server.http.delete(episode.path, headers=headers),
+        episode.http.get("/v1/models", headers=headers),
+        *(post(episode, api, say(END), headers=headers) for api in ("chat", "responses", "messages")),
+    ]
+    assert ([response.status_code for response in responses], episode.rollouts()) == ([status] * 6, [])
+
+
+def test_a_trusted_header_names_its_owner(tuned):
+    made = tuned.http.post("/v1/trajectories", headers={"X-Tenant": "one"}).json()
+    for tenant, status in (("one", 200), ("another", 404)):
+        assert (
+            tuned.http.get(f"{made['base_url']}/models", headers={"X-Tenant": tenant}).status_code == status
+        )
+
+
+def test_a_deleted_trajectory_is_gone_and_its_running_turn_is_still_answered(server, episode):
+    running = Running(episode)
+    running.entry()
+    deleted = server.http.delete(episode.path).json()
+    assert deleted == {"id": episode.id, "object": "trajectory.deleted", "deleted": True}
+    assert running.cancel(server).stop == "cancelled"
+    refusal = post(episode, "messages", say(END))
+    assert (refusal.status_code, refusal.json()["error"]["type"]) == (404, "not_found_error")
+    assert server.http.get(episode.path).status_code == server.http.delete(episode.path).status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("api", "fields", "named"),
+    [
+        ("completions", {}, "no other API"),
+        ("chat", {"history": {"tokens": "canonical"}}, "runs under `sampled`"),
+        ("chat", {"history": {"stop_words": "drop"}}, "runs under `sampled`"),
+        ("chat", {"use_beam_search": True}, "Beam search"),
+        ("chat", {"messages": AGAIN, "history": {"strict": True}}, "no_note"),
+    ],
+)
+def test_what_cannot_be_recorded_is_refused(episode, api, fields, named):
+    response = post(episode, api, say(END), **fields)
+    assert (response.status_code, named in response.json()["error"]["message"]) == (400, True)
+
+
+def test_a_repeat_is_not_answered_from_another_trajectory(server, episode):
+    script, headers = say(END), {"Idempotency-Key": uuid4().hex}
+    responses = [post(at, "responses", script, headers=headers) for at in (episode, episode, Episode(server))]
+    assert [response.is_success for response in responses] == [True, True, False]
+    assert len(episode.rollouts()) == 1
+
+
+def test_the_base_url_is_the_one_that_the_client_used(server):
+    headers = {"Host": "llm.example.org", "X-Forwarded-Proto": "https"}
+    made = server.http.post("/v1/trajectories", headers=headers).json()
+    assert made["base_url"] == f"https://llm.example.org/v1/trajectories/{made['id']}/v1"
+
+
+# Real clients
+
+
+@pytest.mark.parametrize("suffix", ["", "/v1"])
+def test_anthropics_sdk_is_recorded_and_counts_the_sampled_ids(server, episode, suffix):
+    client = anthropic.Anthropic(base_url=episode.base_url.removesuffix(suffix), auth_token=KEY)
+    script = {"vllm_xargs": say(*HELLO, END)}
+    client.messages.create(model=NAME, max_tokens=9, messages=AGAIN[:1], extra_body=script)
+    counted = client.messages.count_tokens(model=NAME, messages=AGAIN).input_tokens
+    client.messages.create(model=NAME, max_tokens=9, messages=AGAIN, extra_body=script)
+    (rollout,) = episode.rollouts()
+    assert [turn["start"] for turn in rollout["turns"]][1:] == [counted]
+
+
+@pytest.mark.parametrize("model", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
+def test_sixteen_episodes_of_the_agents_sdk_that_look_alike_each_get_their_own_ids(tuned, model):
+    @agents.function_tool
+    def look() -> str:
+        return "Steps over a fence."
+
+    async def run(episode, streamed):
+        async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=KEY) as client:
+            agent = agents.Agent(name="Walker", model=model(NAME, client), tools=[look])
+            how = {"run_config": agents.RunConfig(tracing_disabled=True)}
+            if not streamed:
+                return (await agents.Runner.run(agent, "What is a stile?", **how)).final_output
+            result = agents.Runner.run_streamed(agent, "What is a stile?", **how)
+            async for _ in result.stream_events():
+                pass
+            return result.final_output
+
+    async def run_all():
+        return await asyncio.gather(*(run(episode, n % 2) for n, episode in enumerate(episodes)))
+
+    episodes = [Episode(tuned) for _ in range(16)]
+    calls = [say("<think>", *spelled(f"plan {n}."), "</think>", CALL, END) for n in range(16)]
+    answers = [say("<think>", *spelled(f"found {n}"), "</think>", *HELLO, END) for n in range(16)]
+    cues = {"What is a stile?": calls} | {f"plan {n}.": [answers[n]] for n in range(16)}
+    with tuned.cued(cues):
+        assert asyncio.run(run_all()) == ["Hello"] * 16
+
+    rollouts = [rollout for episode in episodes for rollout in episode.rollouts()]
+    assert sorted((rollout["token_ids"], sampled_in(rollout)) for rollout in rollouts) == sorted(
+        (tuned.given(answer)["prompt"] + answer["say"], call["say"] + answer["say"])
+        for call, answer in zip(calls, answers, strict=True)
+    )
