@@ -44,7 +44,7 @@ def _stats(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Count conversations and responses, and show how full the store is."""
+    """Count conversations, responses and trajectories, and show how full the store is."""
     from turnstile.cli.store import actions
 
     actions.stats(store, owner, sizes=sizes, as_json=as_json)

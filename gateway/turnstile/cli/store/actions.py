@@ -186,12 +186,11 @@ def _say(line: str) -> None:
 
 
 def _in_words(tally: Tally) -> str:
-    conversations, responses, other = (tally[group] for group in GROUPS)
-    return (
-        f"{_counted(conversations, 'conversation')}, {_counted(responses, 'response')} "
-        f"and {_counted(other, 'other record')}"
-    )
+    kinds = [_counted(tally["conversations"], "conversation"), _counted(tally["responses"], "response")]
+    if tally["trajectories"]:  # Only a server that is used for training has any.
+        kinds.append(_counted(tally["trajectories"], "trajectory", "trajectories"))
+    return f"{', '.join(kinds)} and {_counted(tally['other'], 'other record')}"
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def _counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"

@@ -20,10 +20,10 @@ _TRANSIENT = re.compile(f"lease:.*|fence_.*|cancels|cancel_.*|probe|room|{CENSUS
 
 _NO_LINK = Link()
 
-Group = Literal["conversations", "responses", "other"]
+Group = Literal["conversations", "responses", "trajectories", "other"]
 Tally = Counter[Group]
 
-GROUPS: tuple[Group, ...] = ("conversations", "responses", "other")
+GROUPS: tuple[Group, ...] = ("conversations", "responses", "trajectories", "other")
 
 
 def kind_of(name: str) -> str:
@@ -54,6 +54,8 @@ class Folder:
     def group(self) -> Group:
         if self.kind == "conversation":
             return "conversations"
+        if self.kind == "trajectory":
+            return "trajectories"
         return "responses" if self.kind == "response" and "gap" not in self.values else "other"
 
     @property

@@ -26,7 +26,7 @@ _BATCH_BYTES = 2**20
 _SHARED = ("family", "listing")
 """These hold values of several responses or conversations, so they are merged."""
 
-_WITNESSES = {"conversation": ("head",), "response": ("response", "gap")}
+_WITNESSES = {"conversation": ("head",), "response": ("response", "gap"), "trajectory": ("head",)}
 """A few values that show whether such a folder is there, and whether it has changed."""
 
 Outcome = Literal["added", "same", "different", "expired"]
