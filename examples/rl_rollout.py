@@ -1,7 +1,7 @@
-"""A token-exact rollout: several turns as one sequence of ids, with a mask over those the model sampled.
+"""Token-exact rollouts from a harness that knows nothing of tokens.
 
-Tokenizing a transcript again need not give the ids that were sampled, and a trainer would then score
-tokens that the policy never chose. Under `tokens: sampled`, each prompt extends the last turn's ids.
+The trainer makes a trajectory for each episode, and gives the harness its base URL. Afterwards it reads
+back the ids as the model saw and sampled them, a mask over the sampled ones, and their logprobs.
 
 Run it as `python examples/rl_rollout.py [URL]`, with any API key in VLLM_API_KEY.
 """
@@ -10,39 +10,36 @@ import json
 import os
 import sys
 
+import httpx
 from openai import OpenAI
 
 url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
-client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("VLLM_API_KEY", "none"))
-model = client.models.list().data[0].id
+key = os.environ.get("VLLM_API_KEY", "none")
 
-conversation = client.conversations.create()
-ids: list[int] = []
-mask: list[int] = []
-logprobs: list[float] = []
 
-for observation in ("Make up a word.", "Make up a longer one.", "Now join the two."):
-    reply = client.chat.completions.create(
-        model=model,
-        messages=[{"role": "user", "content": observation}],
-        temperature=1,
-        seed=0,
-        max_tokens=16,
-        logprobs=True,
-        extra_body={
-            "conversation": conversation.id,
-            "history": {"tokens": "sampled"},
-            "return_token_ids": True,
-        },
-    )
-    prompt, choice = reply.prompt_token_ids, reply.choices[0]
-    # A stop string inside a token, or a budget that ends inside a character, has that token replaced.
-    if prompt[: len(ids)] != ids:
-        sys.exit("The prompt does not extend the last turn's ids, so this rollout cannot be trained on.")
-    given = len(prompt) - len(ids)
-    ids = prompt + choice.token_ids
-    mask += [0] * given + [1] * len(choice.token_ids)
-    logprobs += [0.0] * given + [token.logprob for token in choice.logprobs.content]
+def harness(base_url: str) -> None:
+    """Any program that calls an OpenAI-compatible server can stand here."""
+    client = OpenAI(base_url=base_url, api_key=key)
+    model = client.models.list().data[0].id
+    messages = []
+    for observation in ("Make up a word.", "Make up a longer one.", "Now join the two."):
+        messages.append({"role": "user", "content": observation})
+        reply = client.chat.completions.create(
+            model=model, messages=messages, temperature=1, seed=0, max_tokens=16
+        )
+        messages.append({"role": "assistant", "content": reply.choices[0].message.content})
 
-client.conversations.delete(conversation.id)
-print(json.dumps({"ids": ids, "mask": mask, "logprobs": logprobs}))
+
+with httpx.Client(base_url=f"{url}/v1", headers={"Authorization": f"Bearer {key}"}) as server:
+    episode = server.post("/trajectories").raise_for_status().json()
+    harness(episode["base_url"])
+    trajectory = server.get(f"/trajectories/{episode['id']}").raise_for_status().json()
+    server.delete(f"/trajectories/{episode['id']}").raise_for_status()
+
+if trajectory["running_turns"] or trajectory["lost_turns"]:
+    sys.exit("Not every turn of this episode has been recorded, so it cannot be trained on.")
+
+# This harness never retries or edits, so its tree has one leaf.
+(rollout,) = trajectory["rollouts"]
+logprobs = [logprob or 0.0 for logprob in rollout["logprobs"]]
+print(json.dumps({"ids": rollout["token_ids"], "mask": rollout["loss_mask"], "logprobs": logprobs}))
