@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from contextlib import suppress
+from functools import partial
 from multiprocessing import get_context
 
 from benchmarks.client import stream
@@ -70,13 +71,11 @@ def send(server, api, content):
     return "closed"
 
 
-async def longest_gap(server, api, content):
-    """While another process sends the request, between the chunks of a stream with steps of 5 ms."""
+async def gap_during(server, work):
+    """What `work` gives in another process, and the longest gap meanwhile in a stream with steps of 5 ms."""
     body = request_body("completions", say(step_ms=5), stream=True, max_tokens=100_000)
     ours, theirs = get_context("fork").Pipe()
-    sender = get_context("fork").Process(
-        target=lambda: (theirs.recv(), theirs.send(send(server, api, content)))
-    )
+    sender = get_context("fork").Process(target=lambda: (theirs.recv(), theirs.send(work())))
     sender.start()
     async with stream(server, body, PATHS["completions"]) as (reader, _):
         await reader.readuntil(b"data:")
@@ -94,7 +93,8 @@ async def run(server):
     print("| request | status | longest gap, ms |\n|---|---|---|")
     for title, (api, fields) in CASES.items():
         content = json.dumps(request_body(api, say(), max_tokens=1, **fields)).encode()
-        statuses, gaps = zip(*[await longest_gap(server, api, content) for _ in range(ROUNDS)], strict=True)
+        sending = partial(send, server, api, content)
+        statuses, gaps = zip(*[await gap_during(server, sending) for _ in range(ROUNDS)], strict=True)
         print(f"| {title} | {statuses[0]} | {cell([round(1000 * gap) for gap in gaps])} |", flush=True)
 
 
