@@ -33,6 +33,8 @@ from turnstile.sessions.sessions import Sessions
 from turnstile.sessions.stores import Change, open_store, sqlite
 from turnstile.sessions.stores import valkey as valkey_store
 from turnstile.sessions.stores.sqlite import SqliteStore
+from turnstile.sessions.trajectories.rollouts import rollouts_of
+from turnstile.sessions.trajectories.tree import Outcome, Output, Sampling
 from turnstile.settings import Settings
 from turnstile.stops.reply import Prefix
 
@@ -195,7 +197,44 @@ def in_a_shell(script, **options):
     return subprocess.run(["bash", "-o", "pipefail", "-c", script], env=environment, text=True, **options)
 
 
+async def record(sessions, owner, trajectory_id=None):
+    """Adds a turn to a trajectory, by default a new one, and returns its id."""
+    trajectory_id = trajectory_id or (await sessions.trajectories.create(owner)).head.id
+    trajectory = await sessions.trajectories.open(owner, trajectory_id)
+    sampling = Sampling(Outcome("reply", 0, "stop", None, None), [5, 70000], Output.of([7], [-0.5]))
+    await trajectory.add(sampling, await trajectory.begin())
+    return trajectory_id
+
+
+async def recorded(sessions, owner, trajectory_id):
+    tree = (await sessions.trajectories.read(owner, trajectory_id)).tree
+    return [list(rollout.token_ids) for rollout in rollouts_of(tree)]
+
+
 # Moving data
+
+
+@EVERY_STORE
+def test_a_trajectory_is_counted_restored_copied_and_erased_with_its_owner(
+    command, new_store, tmp_path, kind
+):
+    source, restored, copied, file = new_store(kind), new_store(kind), new_store(), tmp_path / "backup.jsonl"
+    alices, bobs = on(source, record, ALICE), on(source, record, BOB)
+    assert json.loads(command("stats", "--store", source, "--json").out)["counts"]["trajectories"] == 2
+    assert "2 trajectories" in command("export", file, "--store", source).err
+    command("import", file, "--store", restored)
+    assert dump(restored) == dump(source)
+
+    on(restored, record, ALICE, alices)
+    assert "1 trajectory and 0 other records that it has in another" in command("copy", source, restored).err
+    assert on(restored, recorded, ALICE, alices) == [[5, 70000, 7]] * 2
+
+    command("copy", source, copied, "--owner", "bob")
+    command("erase", "--store", source, "--owner", "alice-key", "--yes")
+    assert dump(copied) == dump(source)
+    assert on(copied, recorded, BOB, bobs) == [[5, 70000, 7]]
+    with pytest.raises(NotFound):
+        on(source, recorded, ALICE, alices)
 
 
 @pytest.mark.parametrize(("first", "second"), list(permutations(KINDS, 2)))

@@ -7,7 +7,8 @@ from uuid import uuid4
 import pytest
 
 from tests.support.apis import PATHS, ask, assistant, ended, events_of, post, request_body, user
-from tests.support.checkpoint import prompt_ids
+from tests.support.checkpoint import prompt_ids, tokenizer
+from tests.support.trajectories import Episode, sampled_in
 from tests.support.inside import POISON
 from tests.support.live import Running
 from tests.support.processes import eventually
@@ -176,6 +177,20 @@ def test_a_turn_that_vllm_aborted_is_stored_as_incomplete(ours, conversation, pa
         assert (answer.finish, answer.stop, kept.status) == ("incomplete", "abort", "incomplete")
         assert (kept.output_text, kept.incomplete_details.reason) == (answer.text, None)
         assert not stream or answer.events[-1]["type"] == "response.incomplete"
+
+
+@pytest.mark.parametrize("path", ABORTS)
+def test_a_trajectory_says_that_vllm_aborted_a_turn(ours, path, chat_api, stream):
+    running = Running(episode := Episode(ours), chat_api, stream=stream)
+    running.entry(tokens=2)
+    ours.http.post(path, json={}).raise_for_status()
+    answer = running.answer.result()
+    if "pause" in path:  # A request that the paused engine turns away has sampled nothing.
+        post(episode, chat_api, say(), stream=stream)
+    ours.http.post("/resume").raise_for_status()
+    (rollout,) = episode.settled()
+    assert [(turn["finish_reason"], turn["stop_reason"]) for turn in rollout["turns"]] == [("abort", "abort")]
+    assert tokenizer().decode(sampled_in(rollout)) == answer.text
 
 
 def test_an_abort_by_id_ends_every_choice_of_that_request_alone(ours):

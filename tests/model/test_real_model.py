@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.apis import assistant, user
+from tests.support.apis import ask, assistant, user
 from tests.support.checkpoint import MODEL
+from tests.support.trajectories import Episode
 from tests.support.processes import eventually
 from tests.support.server import KEY, NAME, ROOT
 
@@ -75,6 +76,27 @@ def test_penalties_give_the_same_tokens_as_transformers(chat, penalty):
     assert (
         chat(messages, {"return_token_ids": True, **penalty}, max_tokens=16).choices[0].token_ids == expected
     )
+
+
+def test_a_trajectorys_logprobs_are_those_of_one_forward_pass_over_its_ids(real_server):
+    episode, messages = Episode(real_server), []
+    for question, fields in (
+        ("Make up a word.", {"stream": True}),
+        ("Count from 1 to 10, separated by commas.", {"stop": "3", "temperature": 0}),
+        ("Make up a longer one.", {"temperature": 1.5, "top_k": 20}),
+    ):
+        messages.append(user(question))
+        fields = {"temperature": 1, "seed": 0, "max_tokens": 12} | fields
+        messages.append(assistant(ask(episode, "chat", None, messages=messages, **fields).text))
+    (rollout,) = episode.rollouts()
+
+    ids, sampled = torch.tensor(rollout["token_ids"]), torch.tensor(rollout["loss_mask"]).bool()
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(ids[None]).logits[0, :-1]
+    expected = logits.log_softmax(-1).gather(1, ids[1:, None])[sampled[1:], 0].tolist()
+    recorded = [logprob for logprob in rollout["logprobs"] if logprob is not None]
+    print("MAXDIFF", max(abs(a-b) for a,b in zip(recorded, expected)), len(recorded), rollout["turns"])
+    assert (len(rollout["turns"]), recorded) == (3, pytest.approx(expected, abs=0.001))
 
 
 def test_the_readmes_example_runs(real_server, capsys):
