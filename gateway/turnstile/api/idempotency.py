@@ -18,6 +18,7 @@ from turnstile.api.replay import replayed
 from turnstile.errors import Refusal
 from turnstile.sessions.repeats import HEADER, Claim, Result
 from turnstile.sessions.session import Sessions
+from turnstile.sessions.writes import EDIT_TIME
 
 _LONGEST_KEY = 255
 _REPLAYED = {"Idempotent-Replayed": "true", "X-Accel-Buffering": "no"}
@@ -36,9 +37,12 @@ class Keyed:
 
     @asynccontextmanager
     async def claimed(
-        self, sessions: Sessions, owner: str, receive: Receive
+        self, sessions: Sessions, owner: str, receive: Receive, *, keep: bool = False
     ) -> AsyncIterator[Claim | Response]:
-        """Gives the right to carry out the request or, for a repeat, the answer to send."""
+        """Gives the right to carry out the request or, for a repeat, the answer to send.
+
+        A first request that is to `keep` its turn gets that right even if its client has left already.
+        """
         if len(self._key) > _LONGEST_KEY:
             raise Refusal(f"An {HEADER} can have at most {_LONGEST_KEY} characters.")
         # A repeat waits for the first request, but only for as long as its own client does.
@@ -48,6 +52,8 @@ class Keyed:
         )
         try:
             await asyncio.wait([waiting, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if keep:
+                await asyncio.wait([waiting], timeout=EDIT_TIME)
         finally:
             leaving.cancel()
             has_left = waiting.cancel()

@@ -6,6 +6,7 @@ that the store may hold though their holder has gone.
 """
 
 import asyncio
+from contextlib import suppress
 from contextvars import Context
 from itertools import islice
 from typing import ClassVar, NoReturn
@@ -22,10 +23,16 @@ _LONGEST_WATCH = 60.0
 
 
 class Lease:
-    """Lasts `ttl` seconds, and is renewed while it is held. An `essential` one can be had on a full store."""
+    """Lasts `ttl` seconds, and is renewed while it is held. An `essential` one can be had on a full store.
 
-    def __init__(self, store: Store, subject: str, ttl: float, *, essential: bool = False) -> None:
+    Its `label` tells others something about the holder.
+    """
+
+    def __init__(
+        self, store: Store, subject: str, ttl: float, *, essential: bool = False, label: bytes | None = None
+    ) -> None:
         self.place: Place = (f"lease:{subject}", "holder")
+        self._label = label
         self._store = store
         self._ttl = ttl
         self._essential = essential
@@ -60,6 +67,17 @@ class Lease:
         (holder,) = await self._store.read([self.place])
         return {self.place: holder} if holder in (None, self._token) else None
 
+    async def holder(self) -> tuple[bytes | None, bytes | None]:
+        """The token and the label of whoever has it now."""
+        token, label = await self._store.read([self.place, (self.place[0], "label")])
+        return token, label
+
+    async def relabel(self, label: bytes) -> None:
+        self._label = label
+        if self._held:
+            with suppress(Unavailable), ahead_of_the_queue():
+                await self._store.write([self._claiming(essential=True)], self.proof)
+
     async def take(self) -> bool:
         try:
             self._held = await self._claim(self._essential)
@@ -87,8 +105,11 @@ class Lease:
         self._held = False
 
     async def _claim(self, essential: bool) -> bool:
-        claim = Change(self.place[0], put={self.place[1]: self._token}, ttl=self._ttl, essential=essential)
-        return await self._store.write([claim], {self.place: None})
+        return await self._store.write([self._claiming(essential)], {self.place: None})
+
+    def _claiming(self, essential: bool) -> Change:
+        put = {self.place[1]: self._token} | ({"label": self._label} if self._label else {})
+        return Change(self.place[0], put=put, ttl=self._ttl, essential=essential)
 
 
 class _Keeper:

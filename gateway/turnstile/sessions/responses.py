@@ -24,10 +24,11 @@ from turnstile.sessions.cache import Cache
 from turnstile.sessions.codec import decode, encode, folder_of
 from turnstile.sessions.entries import CACHE_SIZE, Entry
 from turnstile.sessions.families import Families, Link
+from turnstile.sessions.hangups import BEFORE_A_REFUSAL, wait_for_kept_turn
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
 from turnstile.sessions.renewal import with_margin
-from turnstile.sessions.stores import Change, Store
+from turnstile.sessions.stores import Change, Place, Store
 from turnstile.sessions.writes import Write, settle
 from turnstile.settings import Settings
 
@@ -67,9 +68,18 @@ class Responses:
     def folder(owner: str, response_id: str) -> str:
         return folder_of("response", owner, response_id)
 
-    def lease(self, folder: str) -> Lease:
-        """Held while a background response runs."""
-        return Lease(self._store, folder, self._settings.lock_time)
+    def lease(self, folder: str, label: bytes | None = None) -> Lease:
+        """Held while a response runs, if it is in the background or would be kept after a hang-up."""
+        return Lease(self._store, folder, self._settings.lock_time, label=label)
+
+    async def _read(self, folder: str, names: Sequence[str], *others: Place) -> list[bytes | None]:
+        """The first name is one that every response has. If that is missing, it may be about to be kept."""
+        places = [*((folder, name) for name in names), *others]
+        values = await self._store.read(places)
+        if values[0] is None:
+            await wait_for_kept_turn(self.lease(folder), BEFORE_A_REFUSAL, self._settings.commit_time)
+            return await self._store.read(places)
+        return values
 
     def change(
         self, folder: str, response: Mapping[str, Any], link: Link, turn: Mapping[str, bytes]
@@ -89,8 +99,9 @@ class Responses:
         folder = self.folder(owner, response_id)
         lease = self.lease(folder)
         for tries_left in reversed(range(_GRACE_TRIES)):
-            places = [(folder, name) for name in ("response", "link", "prompt")]
-            stored, link, prompt, holder = await self._store.read([*places, lease.place])
+            stored, link, prompt, holder = await self._read(
+                folder, ("response", "link", "prompt"), lease.place
+            )
             if stored is None or (version and link and decode(link)["version"] != version):
                 raise NotFound("response")
             response: dict[str, Any] = decode(stored)
@@ -109,7 +120,7 @@ class Responses:
 
     async def inputs(self, owner: str, response_id: str) -> Sequence[Item]:
         folder = self.folder(owner, response_id)
-        link, turn = await self._store.read([(folder, "link"), (folder, "turn")])
+        link, turn = await self._read(folder, ("link", "turn"))
         if link is None or turn is None:
             raise NotFound("response")
         return Entry.decode(turn, None).items[: Link(**decode(link)).inputs]
@@ -140,9 +151,7 @@ class Responses:
         """The turns up to and including this response, oldest first."""
         field = "previous_response_id"
         folder = self.folder(owner, response_id)
-        stored, response, family = await self._store.read(
-            [(folder, "link"), (folder, "response"), (folder, "family")]
-        )
+        stored, response, family = await self._read(folder, ("link", "response", "family"))
         if stored is None or response is None:
             raise NotFound("response", field)
         if decode(response)["status"] in (*RUNNING, "failed"):
