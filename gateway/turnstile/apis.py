@@ -53,14 +53,14 @@ _ROWS = {
     Api.CHAT: Row({"/v1/chat/completions": "openai"}, has_beams=True),
     Api.BATCH: Row(
         {"/v1/chat/completions/batch": "openai"},
-        lacks=("conversation", "truncation"),
+        lacks=("conversation", "on_disconnect", "truncation"),
         has_beams=True,
         takes_notes=False,
     ),
     Api.COMPLETIONS: Row(
         {"/v1/completions": "openai"},
         budget=("max_tokens",),
-        lacks=("history", "conversation", "truncation"),
+        lacks=("history", "conversation", "on_disconnect", "truncation"),
         is_chat=False,
         has_beams=True,
         takes_notes=False,
@@ -73,7 +73,10 @@ _ROWS = {
         adds_second_bos=True,
     ),
     Api.MESSAGES: Row(
-        {"/v1/messages": "anthropic"}, budget=("max_tokens",), lacks=("conversation",), parses_arguments=True
+        {"/v1/messages": "anthropic"},
+        budget=("max_tokens",),
+        lacks=("conversation", "on_disconnect"),
+        parses_arguments=True,
     ),
     Api.TOKENS: Row(
         {"/v1/messages/count_tokens": "anthropic", "/tokenize": "openai"},

@@ -144,6 +144,7 @@ class Settings(BaseSettings):
     token_cache_size: ByteSize = ByteSize(256 * 2**20)
 
     max_time: Timeout | None = None
+    on_disconnect: Literal["discard", "keep"] = "discard"
     stall_time: Timeout = 60
     drain_time: Seconds = 30
     stuck_time: Timeout = 120

@@ -51,7 +51,7 @@ class VllmEngine:
 
     def abort(self, choices: Sequence[Choice], cause: Cause) -> None:
         running = [choice.engine_id for choice in choices if choice.engine_id in self._outputs.request_states]
-        if cause in (Cause.DISCONNECT, Cause.ERROR):
+        if cause is Cause.ERROR or (cause is Cause.DISCONNECT and not any(choice.kept for choice in choices)):
             # Nobody will read the rest, so this is an abort as vLLM knows it.
             self._outputs.abort_requests({choice.engine_group for choice in choices}, internal=True)
         else:

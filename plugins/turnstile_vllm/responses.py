@@ -42,6 +42,7 @@ class Responses:
         if turn.options.policy.needs_notes and isinstance(request.input, list):
             turn.name_items(_ids_of(request.input))
         if session := turn.session:
+            await session.reserve(request.request_id)
             await pause_if_many(request.input)
             inputs = _input_items(request)
             if inputs:

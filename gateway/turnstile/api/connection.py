@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
 
 from starlette.datastructures import MutableHeaders
@@ -16,7 +16,11 @@ from turnstile.stops.endings import Cause
 
 
 class Connection:
-    """Stands between the server and the app, as the app's `receive` and `send`. It reads no `scope`."""
+    """Stands between the server and the app, as the app's `receive` and `send`. It reads no `scope`.
+
+    If a turn is to be kept, the app is not told that its client has left. It finishes the reply, which has
+    been cut, and commits it as it would any other, while what it sends goes nowhere.
+    """
 
     def __init__(self, gateway: Gateway, turn: Turn, scope: Scope, receive: Receive, send: Send) -> None:
         self._gateway = gateway
@@ -24,14 +28,26 @@ class Connection:
         self._receive = receive
         self._send = send
         self._last_sent = 0.0
-        self._streaming = self._sending = self._answered = False
+        self._streaming = self._sending = self._gone = False
+        self._answered = asyncio.Event()
+        self._keeps = turn.options.storage.keep
+        self._send_timeout: asyncio.Timeout | None = None
 
     async def receive(self) -> Message:
         message = await self._receive()
         # The server says "disconnect" after a whole answer too.
-        if message["type"] == "http.disconnect" and not self._answered:
-            self._turn.hang_up()
+        if message["type"] == "http.disconnect" and not self._answered.is_set():
+            self._hang_up(Cause.DISCONNECT)
+            if self._keeps:
+                await self._answered.wait()
         return message
+
+    def _hang_up(self, cause: Cause) -> None:
+        self._turn.hang_up(cause)
+        if self._keeps and not self._gone:
+            self._gone = True
+            if self._turn.is_being_stored and self._turn.session:
+                self._gateway.spawn(self._turn.session.tell_of_hang_up())
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -39,10 +55,16 @@ class Connection:
                 await self._turn.fail()
             self._begin(MutableHeaders(scope=message))
         elif not message.get("more_body"):
-            self._answered = True
+            self._answered.set()
         self._sending, self._last_sent = True, time.monotonic()
-        await self._send(message)
+        await (self._send_unless_gone(message) if self._keeps else self._send(message))
         self._sending = False
+
+    async def _send_unless_gone(self, message: Message) -> None:
+        if not self._gone:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._send_timeout:
+                    await self._send(message)
 
     def _begin(self, headers: MutableHeaders) -> None:
         if headers.get("content-type", "").startswith("text/event-stream"):
@@ -65,12 +87,12 @@ class Connection:
             timer = loop.call_later(period, check)
             quiet = time.monotonic() - self._last_sent
             if not self._sending:
-                if self._streaming and not self._answered and 0 < gateway.keep_alive <= quiet + period:
+                if self._streaming and 0 < gateway.keep_alive <= quiet + period:
                     gateway.spawn(self._keep_alive())
             elif quiet >= 2 * gateway.settings.stall_time:  # It has had as long again to collect its text.
-                self._turn.hang_up(Cause.STALLED)
+                self._hang_up(Cause.STALLED)
                 timer.cancel()
-                timeout.reschedule(0)
+                (self._send_timeout or timeout).reschedule(0)
             elif quiet >= gateway.settings.stall_time:
                 self._turn.abort(Cause.STALLED)
 
@@ -86,6 +108,6 @@ class Connection:
 
     async def _keep_alive(self) -> None:
         """Without a comment now and then, a proxy gives up on a quiet stream."""
-        if not (self._answered or self._sending):
+        if not (self._answered.is_set() or self._sending or self._gone):
             self._last_sent = time.monotonic()
             await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})

@@ -81,6 +81,9 @@ class Fields(BaseModel):
     conversation: Annotated[_Name | None, BeforeValidator(_id_of)] = Field(
         None, description="A stored conversation's id; the request carries only the new messages."
     )
+    on_disconnect: Literal["discard", "keep"] | None = Field(
+        None, description="`keep` stores a turn whose client hangs up, as far as it got."
+    )
     truncation: Literal["auto", "disabled"] | None = Field(
         None, description="`auto` drops the oldest whole turns when the context is full."
     )

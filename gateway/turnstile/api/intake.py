@@ -91,7 +91,8 @@ class Intake:
 
         if not (keyed and gateway.sessions and (turn is None or turn.options.storage.writes)):
             return await self._pass_on(gateway, turn, raw, scope, receive, send)
-        async with keyed.claimed(gateway.sessions, owner_of(headers, gateway), receive) as outcome:
+        keep = bool(turn and turn.options.storage.keep)
+        async with keyed.claimed(gateway.sessions, owner_of(headers, gateway), receive, keep=keep) as outcome:
             if isinstance(outcome, Response):
                 return await outcome(scope, receive, send)
             if gateway.inflight.draining:  # It has begun while this waited.

@@ -1,5 +1,6 @@
 """From a request's body to its `Options`, leaving in the body only what vLLM should see."""
 
+from dataclasses import replace
 from typing import Any
 
 from turnstile.api.counts import check_counts
@@ -154,6 +155,14 @@ def _storage(fields: Fields, theirs: VllmFields, api: Api, gateway: Gateway, gua
         for name in ("conversation", "previous_response_id", "background", "store"):
             if getattr(storage, name):
                 raise Refusal(f"`{name}` needs a store, and this server runs without one.", name)
+    if storage.writes:
+        return replace(storage, keep=(fields.on_disconnect or gateway.settings.on_disconnect) == "keep")
+    # A prefill leg or a count has the body of the request that will store the turn.
+    if fields.on_disconnect == "keep" and api.row.generates and not storage.read_only:
+        raise Refusal(
+            "`on_disconnect` can keep only a turn on a conversation, or a response that is stored.",
+            "on_disconnect",
+        )
     return storage
 
 

@@ -23,6 +23,8 @@ class Choice:
     ending: Ending | None = None
     logprobs: list[float | None] | None = None
     """The sampler's for each token, if the turn is recorded. None for a token that was not sampled."""
+    kept: bool = False
+    """Whether its text is wanted even if its client hangs up."""
 
 
 class Engine(Protocol):

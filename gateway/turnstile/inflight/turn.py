@@ -12,7 +12,7 @@ A turn has one choice for each reply that the engine generates. The rules:
 
 4. A turn that failed, or whose client hung up, is *discarded*. Nothing of it joins a history, because its
    client will retry and would otherwise find the turn there twice. A background response has no client to
-   lose, once it has been announced.
+   lose, once it has been announced. Under `on_disconnect: keep`, a hang-up only cuts the turn.
 
 5. A stored turn is committed in one write, before its last chunk is sent. Once that write has begun, only
    its failure can change the outcome, and it is retried for `commit_time`. A client is never told that a turn
@@ -323,6 +323,7 @@ class Turn:
         entering: list[Choice] = []
 
         def add(choice: Choice) -> None:
+            choice.kept = self.options.storage.keep
             entering.append(choice)
             self.choices.append(choice)
             if self._recording:
@@ -363,7 +364,11 @@ class Turn:
 
     def hang_up(self, cause: Cause = Cause.DISCONNECT) -> None:
         """The client has left, or has been dropped for not reading."""
-        if not self._announced and self._move("hang_up"):
+        if self._announced:
+            return
+        if self.options.storage.keep:
+            self.abort(cause)
+        elif self._move("hang_up"):
             self.client_gone = True
             self._cut(cause)
 

@@ -24,6 +24,7 @@ from turnstile.sessions.codec import decode, encode
 from turnstile.sessions.deletion import deletion_of, responses_of
 from turnstile.sessions.entries import CACHE_SIZE, Entry, check_size
 from turnstile.sessions.families import Link, family_of
+from turnstile.sessions.hangups import BEFORE_A_READ, BEFORE_A_REFUSAL, wait_for_kept_turn
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
 from turnstile.sessions.listing import Listing, Position, conversation_folder, new_position, position_in
@@ -228,14 +229,24 @@ class Conversations:
 
     # Its entries
 
-    async def lock(self, owner: str, conversation_id: str, *, to_delete: bool = False) -> Lease:
+    async def wait_for_kept_turn(self, owner: str, conversation_id: str) -> None:
+        """For whoever reads it without the lock, and may have hung up on a turn just now."""
+        lease = Lease(self._store, conversation_folder(owner, conversation_id), self._settings.lock_time)
+        await wait_for_kept_turn(lease, BEFORE_A_READ, self._settings.commit_time)
+
+    async def lock(
+        self, owner: str, conversation_id: str, *, to_delete: bool = False, label: bytes | None = None
+    ) -> Lease:
         """The right to change the items. The caller gives it up, unless a write that took it has."""
         folder = conversation_folder(owner, conversation_id)
-        lease = Lease(self._store, folder, self._settings.lock_time, essential=to_delete)
+        lease = Lease(self._store, folder, self._settings.lock_time, essential=to_delete, label=label)
         for _ in range(_LOCK_TRIES):
             if await lease.take():
                 return lease
             await asyncio.sleep(_LOCK_PAUSE)
+        await wait_for_kept_turn(lease, BEFORE_A_REFUSAL, self._settings.commit_time)
+        if await lease.take():
+            return lease
         raise Refusal("Another turn is running on this conversation.", "conversation", HTTPStatus.CONFLICT)
 
     async def appending(

@@ -10,6 +10,7 @@ from turnstile.sessions.background import Background
 from turnstile.sessions.commit import Commit, Noted
 from turnstile.sessions.continuation import Continuation, empty_reply
 from turnstile.sessions.entries import Entry, check_size, items_of
+from turnstile.sessions.hangups import HUNG_UP, KEPT
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
 from turnstile.sessions.past import Past
@@ -33,6 +34,8 @@ class Storage:
     """Whether the turn reads its history, but locks nothing and adds nothing to it."""
     private: bool = False
     """Whether it said `store: false`, so that not even a note of it may be written."""
+    keep: bool = False
+    """Whether the turn is stored, as far as it got, if its client hangs up."""
 
     @property
     def writes(self) -> bool:
@@ -58,6 +61,8 @@ class Session:
         self._continues = False
         self._background: Background | None = None
         self._leases: list[Lease] = []
+        """Those that the commit gives up."""
+        self._reservation: Lease | None = None
 
     async def open(self) -> None:
         """A store that could not take the turn refuses it here, and not after the reply."""
@@ -67,8 +72,12 @@ class Session:
             await sessions.room.check()
         if storage.conversation:
             lock = None
-            if not storage.read_only:
-                self._leases.append(lock := await sessions.conversations.lock(owner, storage.conversation))
+            if storage.read_only:
+                await sessions.conversations.wait_for_kept_turn(owner, storage.conversation)
+            else:
+                label = KEPT if storage.keep and not storage.background else None
+                lock = await sessions.conversations.lock(owner, storage.conversation, label=label)
+                self._leases.append(lock)
             self._past = await Past.of_conversation(sessions, owner, storage.conversation, lock)
         elif storage.previous_response_id:
             self._past = await Past.of_response(sessions, owner, storage.previous_response_id)
@@ -94,6 +103,17 @@ class Session:
         if count:
             self.continuation = Continuation(written, self.history[-count:])
             del self.history[-count:]
+
+    async def reserve(self, response_id: str) -> None:
+        """Have whoever asks for the response just after a hang-up wait until it is kept."""
+        if self.storage.keep and self.storage.store and not self.storage.background:
+            responses = self._sessions.responses
+            self._reservation = responses.lease(responses.folder(self._past.owner, response_id), KEPT)
+            await self._reservation.take()
+
+    async def tell_of_hang_up(self) -> None:
+        for lease in filter(None, (self._past.lock, self._reservation)):
+            await lease.relabel(HUNG_UP)
 
     async def announce(self, response: Mapping[str, Any]) -> None:
         """Let a background response be polled while it runs."""
@@ -150,5 +170,5 @@ class Session:
         return outputs
 
     async def close(self) -> None:
-        for lease in self._leases:
+        for lease in filter(None, (*self._leases, self._reservation)):
             await lease.give_up()

@@ -153,6 +153,7 @@ async def create_items(
 
 @router.get("/{conversation_id}/items")
 async def list_items(conversation_id: str, page: Page, sessions: TheSessions, owner: Owner) -> Any:
+    await sessions.conversations.wait_for_kept_turn(owner, conversation_id)
     conversation = await sessions.conversations.load(owner, conversation_id)
     return page.of(items_of(conversation.entries))
 
