@@ -3,13 +3,14 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from threading import Timer
 
 import httpx
 import pytest
 import redis
 
 from tests.support.apis import ask, post, user
-from tests.support.live import ENDLESS, Running
+from tests.support.live import ENDLESS, Running, hanging_up
 from tests.support.processes import Valkey, eventually
 from tests.support.prompts import END, SAMPLED, next_turn, prompt_for
 from tests.support.script import ids, say
@@ -53,6 +54,16 @@ def test_a_lock_and_a_cancel_cross_between_replicas(replicas):
     assert post(there, "chat", say(), conversation=conversation).status_code == 409
     assert running.cancel(there).stop == "cancelled"
     assert post(there, "chat", say(END), conversation=conversation).status_code == 200
+
+
+@pytest.mark.parametrize(("api", "stream"), [("chat", True), ("responses", False)])
+def test_a_turn_that_is_kept_on_a_slow_replica_is_waited_for_on_another(replicas, api, stream):
+    here, there = replicas
+    fields = {"conversation": new_conversation(here)}
+    with hanging_up(here, api, say("Good", step_ms=20), stream=stream, on_disconnect="keep", **fields):
+        here.process.send_signal(signal.SIGSTOP)
+    Timer(0.4, here.process.send_signal, [signal.SIGCONT]).start()
+    assert ids("Good")[0] in prompt_for(there, [user("Go on")], api, **fields)
 
 
 def test_a_response_cancelled_from_elsewhere_comes_back_whole(replicas):

@@ -3,9 +3,10 @@
 from contextlib import contextmanager
 from uuid import uuid4
 
-from tests.support.apis import ask_later
+from tests.support.apis import PATHS, ask_later, request_body
 from tests.support.processes import eventually
 from tests.support.script import say
+from tests.support.sockets import raw_request
 
 ENDLESS = 7000
 
@@ -43,6 +44,19 @@ class Running:
         )
         assert response.status_code == 200, response.text
         return self.answer.result()
+
+
+@contextmanager
+def hanging_up(server, api, script, *, tokens=2, headers=None, **fields):
+    """Gives the id of an endless reply once it has so many `tokens`, and hangs up on leaving."""
+    name, body = uuid4().hex, request_body(api, script, max_tokens=ENDLESS, **fields)
+
+    def reached():
+        entry = live(server, name)
+        return entry and entry["prompt_tokens"] and entry["generated_tokens"] >= tokens and entry["id"]
+
+    with raw_request(server, PATHS[api], body, headers={"X-Request-Id": name, **(headers or {})}):
+        yield eventually(reached)
 
 
 @contextmanager
