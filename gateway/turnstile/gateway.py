@@ -88,6 +88,7 @@ class Gateway:
         await self._tasks.close()
         await self.engine.close()
         if self.sessions:
+            await self.sessions.responses.events.close()
             await self.sessions.store.close()
 
     def engine_trouble(self) -> str | None:

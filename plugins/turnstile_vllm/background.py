@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import Any
 
+from pydantic import BaseModel
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
+from turnstile.api.replay import LAST_EVENTS
 from turnstile.errors import Failure
 from turnstile.inflight.turn import Turn
 from turnstile_vllm.events import Events
@@ -15,7 +17,7 @@ from turnstile_vllm.events import Events
 async def in_background(
     turn: Turn, create: Callable[..., Awaitable[Any]], request: ResponsesRequest, *args: Any
 ) -> Any:
-    """Run it as a stream that a task of ours reads, and that the client may listen in on."""
+    """Run it as a stream that a task of ours reads and logs, and that the client may listen in on."""
     listening, request.stream = bool(request.stream), True
     events = await create(request, *args)
     if not isinstance(events, AsyncGenerator):
@@ -28,19 +30,33 @@ async def in_background(
             async with aclosing(events):
                 created = await anext(events)
                 if await turn.announce():
-                    unheard.put_nowait(created)
-                    async for event in events:
-                        if listening:
-                            unheard.put_nowait(event)
+                    assert turn.session is not None
+                    with closing(turn.session.log()) as log:
+                        log.add(_as_logged(created))
+                        unheard.put_nowait(created)
+                        async for event in events:
+                            log.add(_as_logged(event))
+                            if listening:
+                                unheard.put_nowait(event)
         finally:
             unheard.put_nowait(None)
 
     async def listen(event: Any) -> Events:
-        while event:
-            yield event
-            event = await unheard.get()
+        nonlocal listening
+        try:
+            while event:
+                yield event
+                event = await unheard.get()
+        finally:
+            listening = False
 
     turn.detach(run())
     if (created := await unheard.get()) is None:
         raise turn.refusal or Failure()
     return listen(created) if listening else created.response
+
+
+def _as_logged(event: BaseModel) -> str:
+    """The last event's response is left out, as the stored one loses whatever is deleted from it later."""
+    is_last = getattr(event, "type", None) in LAST_EVENTS.values()
+    return event.model_dump_json(by_alias=True, exclude={"response"} if is_last else None)

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -14,7 +13,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive
 
-from turnstile.api.replay import replayed
+from turnstile.api.replay import as_sent, replayed
+from turnstile.api.resume import resumed
 from turnstile.errors import Refusal
 from turnstile.sessions.repeats import HEADER, Claim, Result
 from turnstile.sessions.session import Sessions
@@ -73,11 +73,12 @@ class Keyed:
     async def _replay(self, result: Result, sessions: Sessions, owner: str) -> Response:
         if "chunks" in result:
             return _stream([f"data: {data}\n\n" for data in (*map(json.dumps, result["chunks"]), "[DONE]")])
-        fetch = partial(sessions.responses.get, owner, *result.get("response", ()))
-        body = result.get("body") or await fetch()
-        if self._streamed and body["object"] == "response":
-            return _stream(replayed(body, fetch))
-        return JSONResponse(body, headers=_REPLAYED)
+        body = result.get("body") or await sessions.responses.poll(owner, *result["response"])
+        if not (self._streamed and body["object"] == "response"):
+            return JSONResponse(body, headers=_REPLAYED)
+        if body.get("background"):
+            return _stream(resumed(sessions, owner, *result["response"]))
+        return _stream([as_sent(replayed(body))])
 
 
 def _stream(events: Iterable[str] | AsyncIterator[str]) -> Response:

@@ -8,6 +8,7 @@ from typing import Any
 from turnstile.errors import Refusal, Unavailable
 from turnstile.sessions.codec import encode
 from turnstile.sessions.entries import Entry
+from turnstile.sessions.events import EventLog
 from turnstile.sessions.items import Item
 from turnstile.sessions.past import Past
 from turnstile.sessions.repeats import Claim
@@ -37,6 +38,10 @@ class Background:
             return write + await claim.recording(self._result, outdated) if claim else write
 
         await settle(self._store, plan)
+
+    def log(self) -> EventLog:
+        """For its events, once it has been announced."""
+        return self._past.sessions.responses.events.open(self._folder, self._announcement.put["link"])
 
     async def ending(self, outdated: bool) -> Write:
         """Its part in the commit."""

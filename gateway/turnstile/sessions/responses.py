@@ -6,6 +6,7 @@
     note:V     with `ids:V`, its note
     family     the folder of its family
     prompt     where in that folder its `input_messages` are, if they spell out earlier turns
+    events:N   the Nth batch of its events, compressed, if it ran in the background
     owner
 
 A caller may choose a response's id and use it twice, so links also name a version, V. A link holds the
@@ -23,7 +24,9 @@ from turnstile.errors import Failure, NotFound, Refusal, Unavailable
 from turnstile.sessions.cache import Cache
 from turnstile.sessions.codec import decode, encode, folder_of
 from turnstile.sessions.entries import CACHE_SIZE, Entry
+from turnstile.sessions.events import EventWriter
 from turnstile.sessions.families import Families, Link
+from turnstile.sessions.following import Cursor
 from turnstile.sessions.hangups import BEFORE_A_REFUSAL, wait_for_kept_turn
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
@@ -63,6 +66,7 @@ class Responses:
         self._settings = settings
         self._cache = Cache(CACHE_SIZE) if cache is None else cache
         self._families = Families(store, self._cache, settings.store_ttl)
+        self.events = EventWriter(store, settings.commit_time)
 
     @staticmethod
     def folder(owner: str, response_id: str) -> str:
@@ -117,6 +121,31 @@ class Responses:
             if not await self._store.write([change], {(folder, "response"): stored, lease.place: None}):
                 return await self.get(owner, response_id, version)
         return response
+
+    async def poll(self, owner: str, response_id: str, version: str | None = None) -> dict[str, Any]:
+        """As `get`, but a background response that has not been committed has its output so far."""
+        response = await self.get(owner, response_id, version)
+        if response["status"] not in (*RUNNING, "failed"):
+            return response
+        cursor = await self.cursor(owner, response_id, version)
+        key = "progress", cursor.version  # So that each poll reads only what is new.
+        cursor = self._cache.get(key, cursor).copy()
+        await cursor.read(self._store)
+        while cursor.is_behind:
+            await cursor.read(self._store)
+        self._cache[key] = cursor
+        status = "in_progress" if response["status"] in RUNNING else "incomplete"
+        return {**response, "output": cursor.progress.output(status)}
+
+    async def cursor(self, owner: str, response_id: str, version: str | None = None) -> Cursor:
+        """At the start of a background response's events."""
+        folder = self.folder(owner, response_id)
+        if version is None:
+            (link,) = await self._store.read([(folder, "link")])
+            if link is None:
+                raise NotFound("response")
+            version = Link(**decode(link)).version
+        return Cursor(folder, self.lease(folder).place, version)
 
     async def inputs(self, owner: str, response_id: str) -> Sequence[Item]:
         folder = self.folder(owner, response_id)

@@ -1,9 +1,11 @@
 """Stored responses. These routes take the place of vLLM's own, whose store knows no owners."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
+from starlette.responses import StreamingResponse
 
+from turnstile.api.resume import resumed
 from turnstile.api.routes.dependencies import Owner, TheGateway, TheSessions
 from turnstile.api.routes.pages import Page
 from turnstile.errors import NotFound, Refusal
@@ -14,13 +16,19 @@ router = APIRouter(prefix="/v1/responses/{response_id}", tags=["responses"])
 
 @router.get("")
 async def retrieve_response(
-    response_id: str, sessions: TheSessions, owner: Owner, stream: bool = False
+    response_id: str,
+    sessions: TheSessions,
+    owner: Owner,
+    stream: bool = False,
+    starting_after: Annotated[int | None, Query(ge=-1, lt=2**53)] = None,
 ) -> Any:
-    if stream:
-        raise Refusal(
-            "A response's events are not stored, so its stream cannot be resumed; poll it.", "stream"
-        )
-    return await sessions.responses.get(owner, response_id)
+    """With `stream`, a background response's events: all, or those that follow `starting_after`."""
+    if not stream:
+        return await sessions.responses.poll(owner, response_id)
+    if not (await sessions.responses.get(owner, response_id)).get("background"):
+        raise Refusal("Only a response that was created with `background` can be streamed again.", "stream")
+    events = resumed(sessions, owner, response_id, after=-1 if starting_after is None else starting_after)
+    return StreamingResponse(events, headers={"X-Accel-Buffering": "no"}, media_type="text/event-stream")
 
 
 @router.delete("")
@@ -47,4 +55,4 @@ async def cancel_response(response_id: str, gateway: TheGateway, owner: Owner) -
         return {**response, "status": "cancelled"} if response["status"] in RUNNING else response
     if gateway.sessions is None:
         raise NotFound("response")
-    return await gateway.sessions.responses.get(owner, response_id)
+    return await gateway.sessions.responses.poll(owner, response_id)

@@ -1,0 +1,93 @@
+"""A background response's stream, read from its log.
+
+The stream is the one that was first sent, with the same sequence numbers. Only if the log breaks off,
+because its process died or lost the store, is the rest made up from the response as it is stored.
+"""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from functools import partial
+
+from turnstile.api.errors import error_event
+from turnstile.api.replay import LAST_EVENTS, as_sent, replayed
+from turnstile.errors import Refusal, Unavailable
+from turnstile.sessions.events import PERIOD, Event
+from turnstile.sessions.following import Cursor
+from turnstile.sessions.responses import RUNNING
+from turnstile.sessions.session import Sessions
+
+_LAST_BATCH_TIME = 3.0
+"""How long after its response has ended a log may still be completed."""
+_QUIET_TIME = 5.0
+"""Without a comment now and then, a proxy gives up on a quiet stream."""
+
+
+async def resumed(
+    sessions: Sessions, owner: str, response_id: str, version: str | None = None, *, after: int = -1
+) -> AsyncIterator[str]:
+    """The events whose sequence numbers are above `after`."""
+    now = asyncio.get_running_loop().time
+    last_sent = now()
+    try:
+        cursor = await sessions.responses.cursor(owner, response_id, version)
+        async with aclosing(_Follower(sessions, owner, response_id, cursor).events(after)) as pages:
+            async for page in pages:
+                if events := [event for event in page if event["sequence_number"] > after]:
+                    after = events[-1]["sequence_number"]
+                if events or now() - last_sent >= _QUIET_TIME:
+                    yield as_sent(events) or ": keep-alive\n\n"
+                    last_sent = now()
+    except Refusal as refusal:
+        yield as_sent([{**error_event(refusal), "sequence_number": after + 1}])
+
+
+class _Follower:
+    def __init__(self, sessions: Sessions, owner: str, response_id: str, cursor: Cursor) -> None:
+        self._sessions = sessions
+        self._cursor = cursor
+        self._response = partial(sessions.responses.poll, owner, response_id, cursor.version)
+
+    async def events(self, after: int) -> AsyncGenerator[list[Event], None]:
+        """A page for each look at the store, so that many are empty."""
+        cursor, now = self._cursor, asyncio.get_running_loop().time
+        give_up_at = math.inf
+        while True:
+            events = await self._read()
+            for event in events:
+                if event["type"] in LAST_EVENTS.values():
+                    event["response"] = await self._response()
+            yield events
+            if events and events[-1]["type"] in (*LAST_EVENTS.values(), "error"):
+                return
+            if cursor.is_behind:
+                continue
+            if now() >= give_up_at:
+                yield await self._made_up(after)
+                return
+            if not cursor.has_writer and give_up_at == math.inf and not await self._is_running():
+                give_up_at = now() + _LAST_BATCH_TIME
+            await asyncio.sleep(PERIOD)
+
+    async def _read(self) -> list[Event]:
+        """Waits for a store that is down, as the response itself does."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + self._sessions.settings.commit_time
+        while True:
+            try:
+                return await self._cursor.read(self._sessions.store)
+            except Unavailable:
+                if now() >= deadline:
+                    raise
+                await asyncio.sleep(PERIOD)
+
+    async def _is_running(self) -> bool:
+        return (await self._response())["status"] in RUNNING
+
+    async def _made_up(self, after: int) -> list[Event]:
+        events = replayed(await self._response(), self._cursor.progress, self._cursor.next_number)
+        if after < self._cursor.next_number:
+            return events
+        # The client has had events that were never logged, so no delta is sure to fit. This one has it all.
+        return [{**events[-1], "sequence_number": after + 1}]

@@ -1,0 +1,64 @@
+"""The output of a response so far, put together from its events."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from turnstile.sessions.events import Event
+from turnstile.sessions.items import Item
+
+_FIELDS = {
+    "response.function_call_arguments.delta": "arguments",
+    "response.mcp_call_arguments.delta": "arguments",
+    "response.custom_tool_call_input.delta": "input",
+    "response.code_interpreter_call_code.delta": "code",
+}
+_PARTS = {
+    "response.output_text.delta": "output_text",
+    "response.reasoning_text.delta": "reasoning_text",
+    "response.reasoning.delta": "reasoning_text",
+}
+
+
+@dataclass(slots=True)
+class Progress:
+    """It replaces an item to change it, so what it has handed out stays as it was."""
+
+    items: dict[int, Item] = field(default_factory=dict)
+    """By their `output_index`."""
+    done: set[int] = field(default_factory=set)
+    with_part: set[int] = field(default_factory=set)
+    """The items for which a part has been announced."""
+
+    def copy(self) -> "Progress":
+        return Progress(dict(self.items), set(self.done), set(self.with_part))
+
+    def take(self, events: Iterable[Event]) -> None:
+        for (kind, index), group in groupby(
+            events, lambda event: (event["type"], event.get("output_index", 0))
+        ):
+            run = list(group)
+            if kind in ("response.output_item.added", "response.output_item.done"):
+                self.items[index] = run[-1]["item"]
+                if kind.endswith("done"):
+                    self.done.add(index)
+            elif kind.endswith("_part.added"):
+                self.with_part.add(index)
+            elif index in self.items and (kind in _FIELDS or kind in _PARTS):
+                self.items[index] = _extended(self.items[index], kind, "".join(one["delta"] for one in run))
+
+    def output(self, status: str) -> list[Item]:
+        """An item that is not done has this `status`."""
+        return [
+            item if index in self.done else {**item, "status": status} for index, item in self.items.items()
+        ]
+
+
+def _extended(item: Item, kind: str, text: str) -> Item:
+    if name := _FIELDS.get(kind):
+        return {**item, name: (item.get(name) or "") + text}
+    empty: Item = {"type": _PARTS[kind], "text": ""}
+    if empty["type"] == "output_text":
+        empty |= {"annotations": [], "logprobs": []}
+    *parts, last = item.get("content") or [empty]
+    return {**item, "content": [*parts, {**last, "text": last["text"] + text}]}
