@@ -60,7 +60,8 @@ class Commit:
                 filed = filed.with_prompt(past, response["input_messages"])
                 response = {**response, "input_messages": None}
             change = past.followed_by(response, self.inputs, {"turn": turn, **filed.response})
-            folder = change.folder
+            # An announced response has its folder already, and its events are there.
+            change, folder = replace(change, clear=not self.background), change.folder
             copies += sum(map(len, [*change.put.values(), *filed.family.values()]))
             own = Write([change], witness={(folder, "response"): change.put["response"]})
         entry = self.entry(folder, repeat=repeat, copies=copies) if past.lock else b""

@@ -10,6 +10,7 @@ from turnstile.sessions.background import Background
 from turnstile.sessions.commit import Commit, Noted
 from turnstile.sessions.continuation import Continuation, empty_reply
 from turnstile.sessions.entries import Entry, check_size, items_of
+from turnstile.sessions.events import EventLog
 from turnstile.sessions.hangups import HUNG_UP, KEPT
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
@@ -104,6 +105,11 @@ class Session:
             self.continuation = Continuation(written, self.history[-count:])
             del self.history[-count:]
 
+    @property
+    def lock(self) -> Lease | None:
+        """On its conversation, once that has been read."""
+        return self._past.lock
+
     async def reserve(self, response_id: str) -> None:
         """Have whoever asks for the response just after a hang-up wait until it is kept."""
         if self.storage.keep and self.storage.store and not self.storage.background:
@@ -112,7 +118,7 @@ class Session:
             await self._reservation.take()
 
     async def tell_of_hang_up(self) -> None:
-        for lease in filter(None, (self._past.lock, self._reservation)):
+        for lease in filter(None, (self.lock, self._reservation)):
             await lease.relabel(HUNG_UP)
 
     async def announce(self, response: Mapping[str, Any]) -> None:
@@ -120,6 +126,11 @@ class Session:
         self._background = Background(self._past, response, self._inputs)
         self._leases.append(self._background.lease)
         await self._background.announce(self.claim)
+
+    def log(self) -> EventLog:
+        """For the events of a response that has been announced."""
+        assert self._background is not None
+        return self._background.log()
 
     async def fail(self, response: Mapping[str, Any]) -> None:
         """Let whoever polls an announced response learn why it failed."""
