@@ -7,18 +7,25 @@ request that nobody cancels writes nothing, and goes on when the store is down. 
 - Retries share an id, and may be on any number of processes. So once a turn has been found, here or
   elsewhere, a *notice* tells all the others, and nobody waits for that. It spares turns that began after
   it, because a caller is free to use the id again.
+
+A cancel by conversation asks for the turn that holds the conversation's lock, by that lock's token. There is
+only one, so it needs no notice, and it cannot hit the turn that comes next.
 """
 
 import asyncio
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
 from typing import Any, NoReturn
 
-from turnstile.errors import NotFound, Unavailable
+from turnstile.errors import NotFound, Refusal, Unavailable
 from turnstile.inflight.registry import Inflight
 from turnstile.inflight.turn import Turn
 from turnstile.sessions.codec import decode, encode, folder_of, new_id
+from turnstile.sessions.leases import Lease
+from turnstile.sessions.listing import conversation_folder
+from turnstile.sessions.session import Sessions
 from turnstile.sessions.stores import Change, Store
 from turnstile.sessions.stores.guard import ahead_of_the_queue
 from turnstile.stops.endings import Cause
@@ -28,6 +35,8 @@ _BOARD, _QUESTION, _NOTICE = "cancels", "cancel", "notice"
 _POLL = 0.1
 _ANSWER_TIME = 0.5
 """After this long with no answer, no process has the turn."""
+_HOLDER_TIME = 3.0
+"""How long to wait for an answer from a process that is known to have the turn, and may have died."""
 _NOTICE_TIME = 2.0
 """How long a notice stays on the board."""
 _FINISH_TIME = 2.0
@@ -36,6 +45,15 @@ _STALE = 5.0
 """The age at which a post must have been left by a process that died, and may not hit a retry."""
 
 Response = Mapping[str, Any]
+
+
+class NothingToCancel(Refusal):
+    def __init__(self) -> None:
+        super().__init__("No turn is running on this conversation.", status=HTTPStatus.NOT_FOUND)
+
+    @property
+    def code(self) -> str:
+        return "no_running_turn"
 
 
 class Cancels:
@@ -54,9 +72,7 @@ class Cancels:
             return await _last_state(turns)
         if self._store is None:
             raise NotFound("live request")
-        post = new_id(_QUESTION)
-        await self._store.write([Change(_BOARD, put={post: content}, ttl=_STALE, essential=True)])
-        try:
+        async with _asking(self._store, content) as post:
             if await _wait_for(self._store, post, "taken", _ANSWER_TIME) is None:
                 raise NotFound("live request")
             self._tasks.spawn(_give_notice(self._store, content))
@@ -64,8 +80,30 @@ class Cancels:
                 await _wait_for(self._store, post, "response", _STALE) or b"null"
             )
             return response
-        finally:
-            await self._store.write([Change(_BOARD, remove=[post]), Change(post, clear=True)])
+
+    async def cancel_conversation(self, sessions: Sessions, owner: str, conversation_id: str) -> str | None:
+        """Cancel the turn that is running on it, wait until that is stored, and return its reply's id."""
+        lock = Lease(sessions.store, conversation_folder(owner, conversation_id), sessions.settings.lock_time)
+        if turns := [
+            turn for turn in self._inflight if (held := _lock_of(turn)) and held.place == lock.place
+        ]:
+            _abort(turns)
+            await _last_state(turns)
+            return turns[-1].id
+        await sessions.conversations.head(owner, conversation_id)
+        deadline, (holder, _) = _now() + _HOLDER_TIME, await lock.holder()
+        if holder is None:
+            raise NothingToCancel
+        async with _asking(sessions.store, encode([holder.hex(), time.time()])) as post:
+            is_held = True
+            while await _wait_for(sessions.store, post, "taken", _POLL if is_held else _ANSWER_TIME) is None:
+                if not is_held:  # It has ended by itself, or was an edit of the items.
+                    raise NothingToCancel
+                if _now() > deadline:
+                    raise Unavailable("The server that has locked this conversation does not answer.")
+                is_held = (await lock.holder())[0] == holder
+            reply_id: str | None = decode(await _wait_for(sessions.store, post, "id", _STALE) or b"null")
+            return reply_id
 
     async def listen(self) -> NoReturn:
         """Carry out the cancels that other processes post."""
@@ -93,7 +131,15 @@ class Cancels:
             for name in (turn.id, turn.request_id):
                 if name and turn.owner is not None and turn.cancellable:
                     targets.setdefault(folder_of("turn", turn.owner, name), []).append(turn)
+            if lock := _lock_of(turn):
+                targets[lock.token.hex()] = [turn]
         return targets
+
+
+def _lock_of(turn: Turn) -> Lease | None:
+    """None once it has been committed, though its client may still be reading."""
+    lock = turn.session.lock if turn.session else None
+    return lock if lock and lock.is_held else None
 
 
 def _abort(turns: list[Turn]) -> None:
@@ -108,6 +154,17 @@ async def _last_state(turns: list[Turn]) -> Response | None:
         with suppress(TimeoutError):
             await asyncio.wait_for(turn.done.wait(), _FINISH_TIME)
     return turn.response
+
+
+@asynccontextmanager
+async def _asking(store: Store, content: bytes) -> AsyncIterator[str]:
+    """Posts a question, and gives the folder in which its answer will be."""
+    post = new_id(_QUESTION)
+    await store.write([Change(_BOARD, put={post: content}, ttl=_STALE, essential=True)])
+    try:
+        yield post
+    finally:
+        await store.write([Change(_BOARD, remove=[post]), Change(post, clear=True)])
 
 
 async def _give_notice(store: Store, content: bytes) -> None:
@@ -128,14 +185,18 @@ async def _carry_out(store: Store, post: str, content: bytes, live: Mapping[str,
     _abort(live[target])
     with suppress(Unavailable):
         await store.write([Change(post, put={"taken": b"1"}, ttl=_STALE, essential=True)])
-        response = await _last_state(live[target])
-        await store.write([Change(post, put={"response": encode(response)}, ttl=_STALE, essential=True)])
+        answer = {"response": encode(await _last_state(live[target])), "id": encode(live[target][-1].id)}
+        await store.write([Change(post, put=answer, ttl=_STALE, essential=True)])
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
 
 
 async def _wait_for(store: Store, folder: str, name: str, seconds: float) -> bytes | None:
-    deadline = time.monotonic() + seconds
+    deadline = _now() + seconds
     while True:
         (value,) = await store.read([(folder, name)])
-        if value is not None or time.monotonic() > deadline:
+        if value is not None or _now() > deadline:
             return value
         await asyncio.sleep(_POLL / 8)

@@ -36,13 +36,13 @@ class Lease:
         self._store = store
         self._ttl = ttl
         self._essential = essential
-        self._token = uuid4().bytes
+        self.token = uuid4().bytes
         self._held = self._leaving = self._taken_back = False
 
     @property
     def proof(self) -> dict[Place, bytes | None]:
         """For a write to expect, so that it fails if the lease has passed to someone else."""
-        return {self.place: self._token}
+        return {self.place: self.token}
 
     @property
     def release(self) -> Change:
@@ -57,6 +57,10 @@ class Lease:
         return self.release
 
     @property
+    def is_held(self) -> bool:
+        return self._held
+
+    @property
     def is_held_here(self) -> bool:
         """Whether anyone in this process has a lease on the subject, whatever the store says."""
         keeper = _Keeper.all.get(self._store)
@@ -65,7 +69,7 @@ class Lease:
     async def standing(self) -> dict[Place, bytes | None] | None:
         """A `proof` that also serves if the lease has lapsed. None if someone else has it."""
         (holder,) = await self._store.read([self.place])
-        return {self.place: holder} if holder in (None, self._token) else None
+        return {self.place: holder} if holder in (None, self.token) else None
 
     async def holder(self) -> tuple[bytes | None, bytes | None]:
         """The token and the label of whoever has it now."""
@@ -108,7 +112,7 @@ class Lease:
         return await self._store.write([self._claiming(essential)], {self.place: None})
 
     def _claiming(self, essential: bool) -> Change:
-        put = {self.place[1]: self._token} | ({"label": self._label} if self._label else {})
+        put = {self.place[1]: self.token} | ({"label": self._label} if self._label else {})
         return Change(self.place[0], put=put, ttl=self._ttl, essential=essential)
 
 
@@ -178,11 +182,11 @@ class _Keeper:
     async def _tend(self, lease: Lease, holder: bytes | None) -> None:
         if lease in self.held:
             due = self.held.pop(lease)
-            if holder in (None, lease._token):
+            if holder in (None, lease.token):
                 self.held[lease] = due
             if holder is None and not lease._leaving:
                 lease._taken_back = True
                 await lease._claim(essential=True)
-        elif lease in self._abandoned and holder == lease._token:
+        elif lease in self._abandoned and holder == lease.token:
             await self._store.write([lease.release], lease.proof)
             del self._abandoned[lease]

@@ -5,10 +5,10 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from turnstile.api.routes.dependencies import Owner, TheGateway
+from turnstile.api.routes.dependencies import Owner, TheGateway, TheSessions
 from turnstile.apis import Api
 
-router = APIRouter(prefix="/v1/requests", tags=["turnstile"])
+router = APIRouter(prefix="/v1", tags=["turnstile"])
 
 
 class LiveRequest(BaseModel):
@@ -32,7 +32,14 @@ class Cancelled(BaseModel):
     cancelled: Literal[True] = True
 
 
-@router.get("")
+class CancelledTurn(BaseModel):
+    object: Literal["request"] = "request"
+    id: str | None
+    conversation: str
+    cancelled: Literal[True] = True
+
+
+@router.get("/requests")
 async def list_requests(gateway: TheGateway, owner: Owner) -> LiveRequests:
     """The caller's live requests in this process. `id` is null until the prompt has been built."""
     return LiveRequests(
@@ -52,9 +59,22 @@ async def list_requests(gateway: TheGateway, owner: Owner) -> LiveRequests:
 
 
 @router.post(
-    "/{request_id:path}/cancel", responses={404: {"description": "The caller has no such live request."}}
+    "/requests/{request_id:path}/cancel",
+    responses={404: {"description": "The caller has no such live request."}},
 )
 async def cancel_request(request_id: str, gateway: TheGateway, owner: Owner) -> Cancelled:
     """Cancel by the reply's id, or by the `X-Request-Id` that the request was sent with."""
     await gateway.cancels.cancel(owner, request_id)
     return Cancelled(id=request_id)
+
+
+@router.post(
+    "/conversations/{conversation_id}/cancel",
+    responses={404: {"description": "The caller has no such conversation, or no turn is running on it."}},
+)
+async def cancel_turn(
+    conversation_id: str, gateway: TheGateway, sessions: TheSessions, owner: Owner
+) -> CancelledTurn:
+    """Cancel the turn that is running on a conversation. The answer has its reply's id."""
+    reply_id = await gateway.cancels.cancel_conversation(sessions, owner, conversation_id)
+    return CancelledTurn(id=reply_id, conversation=conversation_id)
