@@ -19,6 +19,7 @@ OPERATIONS = [
     "GET /v1/conversations/{conversation_id}",
     "POST /v1/conversations/{conversation_id}",
     "DELETE /v1/conversations/{conversation_id}",
+    "POST /v1/conversations/{conversation_id}/cancel",
     "GET /v1/conversations/{conversation_id}/items",
     "POST /v1/conversations/{conversation_id}/items",
     "GET /v1/conversations/{conversation_id}/items/{item_id}",

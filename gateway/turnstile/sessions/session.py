@@ -64,6 +64,8 @@ class Session:
         self._leases: list[Lease] = []
         """Those that the commit gives up."""
         self._reservation: Lease | None = None
+        self.lock: Lease | None = None
+        """On its conversation."""
 
     async def open(self) -> None:
         """A store that could not take the turn refuses it here, and not after the reply."""
@@ -72,14 +74,13 @@ class Session:
         if storage.writes and (sessions.room.in_doubt or not storage.conversation):
             await sessions.room.check()
         if storage.conversation:
-            lock = None
             if storage.read_only:
                 await sessions.conversations.wait_for_kept_turn(owner, storage.conversation)
             else:
                 label = KEPT if storage.keep and not storage.background else None
-                lock = await sessions.conversations.lock(owner, storage.conversation, label=label)
-                self._leases.append(lock)
-            self._past = await Past.of_conversation(sessions, owner, storage.conversation, lock)
+                self.lock = await sessions.conversations.lock(owner, storage.conversation, label=label)
+                self._leases.append(self.lock)
+            self._past = await Past.of_conversation(sessions, owner, storage.conversation, self.lock)
         elif storage.previous_response_id:
             self._past = await Past.of_response(sessions, owner, storage.previous_response_id)
         self.notebook, self.history = self._past.notebook, items_of(self._past.entries)
@@ -104,11 +105,6 @@ class Session:
         if count:
             self.continuation = Continuation(written, self.history[-count:])
             del self.history[-count:]
-
-    @property
-    def lock(self) -> Lease | None:
-        """On its conversation, once that has been read."""
-        return self._past.lock
 
     async def reserve(self, response_id: str) -> None:
         """Have whoever asks for the response just after a hang-up wait until it is kept."""
