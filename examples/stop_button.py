@@ -14,10 +14,10 @@ url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
 client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("VLLM_API_KEY", "none"))
 
 
-def button(reply_id: str) -> None:
+def button(conversation_id: str) -> None:
     os.read(sys.stdin.fileno(), 1)
     with suppress(NotFoundError):  # The reply ended first.
-        client.post(f"/requests/{reply_id}/cancel", cast_to=object)
+        client.post(f"/conversations/{conversation_id}/cancel", cast_to=object)
 
 
 conversation = client.conversations.create()
@@ -25,12 +25,16 @@ stream = client.chat.completions.create(
     model=client.models.list().data[0].id,
     messages=[{"role": "user", "content": "Tell me a long story."}],
     stream=True,
-    extra_body={"conversation": conversation.id, "min_tokens": 1000},  # Long enough to want stopping.
+    extra_body={
+        "conversation": conversation.id,
+        "on_disconnect": "keep",  # So that Ctrl-C, which hangs up, keeps the turn too.
+        "min_tokens": 1000,  # Long enough to want stopping.
+    },
 )
 print("Press Enter to stop.", file=sys.stderr)
-Thread(target=button, args=[next(stream).id], daemon=True).start()
+Thread(target=button, args=[conversation.id], daemon=True).start()
 
-# Read on after the cancel: the stream ends in good order, whereas hanging up would lose the turn.
+# Read on after the cancel: the stream ends in good order, with all the text that is stored.
 for chunk in stream:
     choice = chunk.choices[0]
     print(choice.delta.content or "", end="", flush=True)

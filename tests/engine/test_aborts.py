@@ -184,6 +184,31 @@ def test_a_foreground_response_is_cancelled_through_its_own_route(server, stream
     assert (cancelled.status, cancelled.output_text) == ("cancelled", running.answer.result().text)
 
 
+@pytest.mark.parametrize(
+    ("api", "fields"),
+    [
+        ("chat", {}),
+        ("chat", {"stream": True}),
+        ("responses", {}),
+        ("responses", {"stream": True, "background": True}),
+    ],
+    ids=str,
+)
+def test_a_turn_is_cancelled_through_its_conversation_by_its_owner(server, api, fields):
+    client = server.openai()
+    conversation = client.conversations.create().id
+    cancel = f"/v1/conversations/{conversation}/cancel"
+    running = Running(server, api, conversation=conversation, **fields)
+    running.entry()
+    assert "no such conversation" in server.http.post(cancel, headers=OTHER).text
+    cancelled = server.http.post(cancel).json()
+    stored, _ = client.conversations.items.list(conversation)
+    answer = running.answer.result()
+    assert (cancelled["id"], answer.stop, stored.content[0].text) == (answer.id, "cancelled", answer.text)
+    again = server.http.post(cancel)
+    assert (again.status_code, again.json()["error"]["code"]) == (404, "no_running_turn")
+
+
 def test_max_time_cuts_a_reply(server, api, stream):
     script = say("Hi", step_ms=20)
     answer = ask(server, api, script, stream=stream, max_tokens=ENDLESS, max_time=0.3)

@@ -9,7 +9,7 @@ import httpx
 import pytest
 import redis
 
-from tests.support.apis import ask, post, user
+from tests.support.apis import ask, events_of, post, user
 from tests.support.live import ENDLESS, Running, hanging_up
 from tests.support.processes import Valkey, eventually
 from tests.support.prompts import END, SAMPLED, next_turn, prompt_for
@@ -64,6 +64,18 @@ def test_a_turn_that_is_kept_on_a_slow_replica_is_waited_for_on_another(replicas
         here.process.send_signal(signal.SIGSTOP)
     Timer(0.4, here.process.send_signal, [signal.SIGCONT]).start()
     assert ids("Good")[0] in prompt_for(there, [user("Go on")], api, **fields)
+
+
+def test_a_background_turn_is_followed_and_cancelled_on_another_replica(replicas):
+    here, there = replicas
+    conversation = new_conversation(here)
+    running = Running(here, "responses", conversation=conversation, background=True, stream=True)
+    response_id = running.entry()["id"]
+    with there.http.stream("GET", f"/v1/responses/{response_id}?stream=true&starting_after=2") as resumed:
+        eventually(lambda: there.openai().responses.retrieve(response_id).output_text)
+        assert there.http.post(f"/v1/conversations/{conversation}/cancel").json()["id"] == response_id
+        assert post(there, "chat", say(END), conversation=conversation).status_code == 200
+        assert events_of(resumed.read().decode()) == running.answer.result().events[3:]
 
 
 def test_a_response_cancelled_from_elsewhere_comes_back_whole(replicas):
@@ -152,3 +164,8 @@ def test_after_kill_9_every_acknowledged_turn_is_there_and_no_half_turn(replicas
         assert stored in (said, [*said, str(len(said) // 2), "A"])
     eventually(lambda: post(survivor, "chat", say(END), conversation=locked).is_success)
     eventually(lambda: client.responses.retrieve(background).status == "failed")
+    with client.responses.stream(response_id=background) as stream:
+        events = list(stream)
+    text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (events[-1].type, events[-1].response.output_text) == ("response.failed", text or None)

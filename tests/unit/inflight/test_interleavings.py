@@ -25,6 +25,8 @@ KINDS = [
     "background",
     "background conversation",
     "prefill",
+    "kept conversation",
+    "kept response",
 ]
 STEPS = [[WORD], [WORD, HALF_A_STOP], [HALF_A_STOP, REST_OF_IT, WORD], [WORD, END]]
 which = st.integers(0, 3)
@@ -74,9 +76,10 @@ class Turns(RuleBasedStateMachine):
         """One that is `ready` goes as far as the engine, so that short runs reach the commit too."""
         storage = Storage(
             conversation=self.conversation if "conversation" in kind or kind == "prefill" else None,
-            store=kind == "response" or "background" in kind,
+            store="response" in kind or "background" in kind,
             background="background" in kind,
             read_only=kind == "prefill",
+            keep="kept" in kind,
         )
         request = Request(self.world, n=1 + (kind == "two choices"), storage=storage, max_time=100)
         self.requests.append(request)
@@ -201,6 +204,9 @@ class Turns(RuleBasedStateMachine):
                 told = response.get("text")  # Its client learns the outcome by polling.
                 assert response == request.turn.response or told is None
             assert request.status or request.left.is_set()
+            if storage.keep and request.left.is_set() and request.turn.choices and not request.turn.refusal:
+                told = request.turn.response["text"]  # Its client has gone, but this is what it was sent.
+            assert not (storage.keep and request.turn.client_gone)
             if told is None and request.left.is_set() and request in self.left_while_committing:
                 continue  # It was told nothing, and the write may have landed or not.
             if request in self.left_while_loading and request.turn.aborted is not Cause.DISCONNECT:

@@ -204,6 +204,7 @@ class Request:
         turn.begin(self.question, {"id": self.question, "status": "in_progress"})
         try:
             if turn.session:
+                await turn.session.reserve(self.question)
                 turn.session.take(
                     from_messages([{"role": "user", "content": self.question}]), "", continues=False
                 )
