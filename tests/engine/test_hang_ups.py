@@ -52,6 +52,20 @@ def test_a_hang_up_before_the_first_token_keeps_the_question(server, client, con
     assert not server.events(script, "start")
 
 
+@storing
+@pytest.mark.parametrize("keyed", [False, True], ids=["plain", "keyed"])
+def test_a_hang_up_right_behind_the_request_keeps_the_question(
+    server, client, conversation, api, stream, keyed
+):
+    body = request_body(
+        api, say(step_ms=20), stream=stream, max_tokens=ENDLESS, conversation=conversation, **KEEP
+    )
+    with raw_request(server, PATHS[api], body, headers={"Idempotency-Key": uuid4().hex} if keyed else {}):
+        pass
+    question, (_, status) = eventually(lambda: items(client, conversation))
+    assert (question, status) == (("Hello", "completed"), "incomplete")
+
+
 def test_a_kept_response_can_be_retrieved_and_followed_at_once(server, client, stream):
     with hanging_up(server, "responses", say("Good", step_ms=20), stream=stream, **KEEP) as response_id:
         pass

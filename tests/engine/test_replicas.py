@@ -168,4 +168,5 @@ def test_after_kill_9_every_acknowledged_turn_is_there_and_no_half_turn(replicas
         events = list(stream)
     text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
     assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert (events[-1].type, events[-1].response.output_text) == ("response.failed", text or None)
+    assert (events[-1].type, events[-1].response.output_text) == ("response.failed", text)
+    assert text
