@@ -5,7 +5,7 @@ its hooks in `turnstile_vllm.hooks`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -19,7 +19,11 @@ class Api(StrEnum):
     RESPONSES = "responses"
     MESSAGES = "messages"
     TOKENS = "tokens"
-    """The routes that build a prompt only to count or show it."""
+    COUNT_TOKENS = "messages.count_tokens"
+    INPUT_TOKENS = "responses.input_tokens"
+    CHAT_RENDER = "chat.completions.render"
+    RESPONSES_RENDER = "responses.render"
+    MESSAGES_RENDER = "messages.render"
 
     @property
     def row(self) -> "Row":
@@ -34,6 +38,11 @@ class Row:
     lacks: tuple[str, ...] = ()
     """The fields of ours that it cannot honour."""
     generates: bool = True
+    """If not, it builds the same prompt as if it did, but locks and stores nothing."""
+    renders: bool = False
+    """Whether it answers with a request for an engine, which has to keep the caller's stops."""
+    has_own_limit: bool = False
+    """Whether vLLM limits its prompt by `--max-tokenize-tokens`, and not by the context."""
     is_chat: bool = True
     """Whether its prompt is rendered from messages."""
     has_beams: bool = False
@@ -47,6 +56,13 @@ class Row:
     """Whether an unstreamed reply holds a tool call's arguments as an object, and not as their text."""
     adds_second_bos: bool = False
     """Whether vLLM adds a BOS to a prompt in which the template has written one."""
+    takes_prefill: bool = False
+    """Whether a last assistant message is continued without being asked."""
+
+    @property
+    def must_fit(self) -> bool:
+        """Whether a prompt that leaves no room for a reply is refused. One that is only counted is not."""
+        return self.generates or self.renders
 
 
 _ROWS = {
@@ -77,17 +93,36 @@ _ROWS = {
         budget=("max_tokens",),
         lacks=("conversation", "on_disconnect"),
         parses_arguments=True,
+        takes_prefill=True,
     ),
     Api.TOKENS: Row(
-        {"/v1/messages/count_tokens": "anthropic", "/tokenize": "openai"},
+        {"/tokenize": "openai"},
         lacks=("conversation",),
         generates=False,
+        has_own_limit=True,
     ),
+}
+
+
+def _below(api: Api, name: str, *, has_own_limit: bool = False) -> Row:
+    """The route that takes the requests of `api`, and stops at their prompt."""
+    paths = {f"{path}/{name}": shape for path, shape in api.row.paths.items()}
+    return replace(
+        api.row, paths=paths, generates=False, renders=name == "render", has_own_limit=has_own_limit
+    )
+
+
+_ROWS |= {
+    Api.COUNT_TOKENS: _below(Api.MESSAGES, "count_tokens", has_own_limit=True),
+    Api.INPUT_TOKENS: _below(Api.RESPONSES, "input_tokens"),
+    Api.CHAT_RENDER: _below(Api.CHAT, "render"),
+    Api.RESPONSES_RENDER: _below(Api.RESPONSES, "render"),
+    Api.MESSAGES_RENDER: _below(Api.MESSAGES, "render"),
 }
 
 APIS = {path: api for api, row in _ROWS.items() for path in row.paths}
 
 
 def error_shape(path: str) -> ErrorShape:
-    """A route below an API's path, such as one that renders its requests, answers as that API does."""
+    """A route below an API's path, such as one that parses its replies, answers as that API does."""
     return next((api.row.paths[known] for known, api in APIS.items() if path.startswith(known)), "openai")

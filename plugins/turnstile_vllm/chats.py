@@ -179,6 +179,6 @@ def _whole(response: ChatCompletionResponse) -> Result:
 
 def _report_history(turn: Turn, response: Any) -> None:
     if turn.dropped_turns is not None:
-        response.dropped_turns = turn.dropped_turns
+        response.dropped_turns, response.dropped_steps = turn.dropped_turns, turn.dropped_steps
     if turn.history_fallback:
         response.history_fallback = turn.history_fallback.value

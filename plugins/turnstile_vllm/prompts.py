@@ -185,7 +185,7 @@ class Prompts:
             if refusal := await blame(error, turn.recalled, template.rehearse):
                 raise refusal from error
             raise
-        if template.has_marked and turn.api.row.generates:
+        if template.has_marked and turn.api.row.must_fit:
             metrics.escaped_prompts.inc()
         if built.text is not None:
             prompt["prompt"] = built.text
@@ -197,8 +197,8 @@ class Prompts:
 
     async def _refuse_hopeless(self, turn: Turn, messages: Sequence[Message], params: ChatParams) -> None:
         """Marks can triple a text and never shorten its prompt, so one that cannot fit is spared them."""
-        must_fit = turn.api.row.generates and turn not in self._truncated_by_vllm
-        if not (must_fit and self._gateway.model.has_text_template):
+        left_to_vllm = turn.api.row.has_own_limit or turn in self._truncated_by_vllm
+        if left_to_vllm or not self._gateway.model.has_text_template:
             return
         if self._tokenizing.is_suspect(sum(len(text_of(message)) for message in messages)):
             await self._tokenizing.refuse_hopeless(await self._templates.text(messages, params) or "")
@@ -211,7 +211,7 @@ class Prompts:
     async def _render_without_history(
         self, render: RenderMessages, messages: Sequence[Message], params: ChatParams
     ) -> Rendered:
-        """For vLLM's other routes that render a chat, such as /v1/chat/completions/render."""
+        """For vLLM's other routes that render a chat, such as Cohere's."""
         profile = await self._templates.profile(params)
         if marked := await self._escaping.render(render, messages, params, profile):
             metrics.escaped_prompts.inc()

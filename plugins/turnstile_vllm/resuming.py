@@ -9,14 +9,17 @@ from vllm.parser.abstract_parser import Parser
 
 from turnstile.inflight.turn import Turn
 from turnstile.sessions.continuation import Continuation
+from turnstile_vllm.prefills import after_prefill
 
 
 class Parsers:
     def __init__(self, markers: Mapping[int, str]) -> None:
         self._markers = markers
 
-    def make(self, turn: Turn, make: Callable[..., Parser | None], *args: Any) -> Any:
-        parser, cut = make(*args), turn.continuation
+    def make(self, turn: Turn, make: Callable[..., Parser | None], request: Any, *args: Any) -> Any:
+        parser, cut = make(request, *args), turn.continuation
+        if parser and turn.api.row.takes_prefill and request.continue_final_message:
+            return after_prefill(parser, request)
         return Resumed(parser, cut, self._markers) if parser and cut and cut.raw else parser
 
 

@@ -98,7 +98,12 @@ class Tokenizing:
     async def tokenize(
         self, turn: Turn | None, tokenize: Tokenize, prompt: dict[str, Any], params: TokenizeParams
     ) -> Any:
-        if not (turn and turn.api.row.generates) or self._tokenizer is None or "encoder_prompt" in prompt:
+        if (
+            turn is None
+            or turn.api.row.has_own_limit
+            or self._tokenizer is None
+            or "encoder_prompt" in prompt
+        ):
             return await tokenize(await self._marked.for_vllm(prompt, params), params)
         if turn.options.truncate:
             params = replace(params, truncate_prompt_tokens=None)  # vLLM's would cut inside a message.
@@ -117,7 +122,7 @@ class Tokenizing:
         # Without its limit vLLM tokenizes to the end, which gives the true count.
         params = replace(params, max_total_tokens=None)
         tokenized = await tokenize(await self._marked.for_vllm(prompt, params), params)
-        if (count := len(tokenized["prompt_token_ids"])) >= self._context:
+        if (count := len(tokenized["prompt_token_ids"])) >= self._context and turn.api.row.must_fit:
             raise ContextFull(self._context, count)
         return tokenized
 

@@ -4,7 +4,8 @@ import anthropic
 import pytest
 
 from tests.support.apis import assistant, user
-from tests.support.script import say
+from tests.support.checkpoint import prompt_ids
+from tests.support.script import ids, say
 from tests.support.server import KEY, NAME
 
 
@@ -60,3 +61,29 @@ def test_a_refusal_arrives_in_anthropics_shape(client):
         client.messages.create(**request(say("Hi"), stop_sequences=["x" * 2000]))
     assert refused.value.body["error"]["type"] == "invalid_request_error"
     assert "stop_sequences" in refused.value.body["error"]["message"]
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+@pytest.mark.parametrize(
+    ("ending", "opening"),
+    [
+        ([assistant("It is")], "It is"),
+        ([assistant([text("It"), text(" is")])], "It is"),
+        ([assistant("It"), assistant(" is")], "It is"),
+        ([assistant("")], ""),
+        ([assistant([])], ""),
+        ([assistant([{"type": "thinking", "thinking": "Hm", "signature": ""}])], ""),
+    ],
+    ids=["text", "blocks", "two messages", "empty", "no blocks", "only a thought"],
+)
+def test_a_last_assistant_message_is_continued_whole_streamed_and_counted(client, server, ending, opening):
+    messages, prompt = [user("Q"), *ending], prompt_ids([user("Q")]) + ids(opening)
+    scripts = say(" four<|im_end|>"), say(" four<|im_end|>")
+    with client.messages.stream(**request(scripts[0], messages)) as stream:
+        replies = [stream.get_final_message(), client.messages.create(**request(scripts[1], messages))]
+    assert [reply.content[0].text for reply in replies] == [" four"] * 2
+    assert [server.given(script)["prompt"] for script in scripts] == [prompt] * 2
+    assert client.messages.count_tokens(model=NAME, messages=messages).input_tokens == len(prompt)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.unit.history.chats import Template, assistant, calling, result, system, user
 from tests.unit.history.models import CHATML, encode
 from turnstile.errors import ContextFull
-from turnstile.history.truncation import Window, fit
+from turnstile.history.truncation import Shortened, Window, fit, measure_with, shorten
 
 PROSE, DIGITS = "The quick brown fox jumps over the lazy dog. ", "3141592653" * 4
 
@@ -80,3 +80,105 @@ def test_the_start_of_the_prompt_moves_seldom_and_some_history_always_stays(text
     moves = [later - earlier for earlier, later in pairwise(drops) if later != earlier]
     assert min(moves) > 0
     assert len(moves) <= drops[-1] / 3
+
+
+def shortened(messages, window):
+    return asyncio.run(shorten(messages, window, measure_with(Template(CHATML), window)))
+
+
+def step(name, text, calls=1, *, thinks=False):
+    ids = [f"{name}-{call}" for call in range(calls)]
+    reply = {**calling(), "tool_calls": [calling(call_id=id_)["tool_calls"][0] for id_ in ids]}
+    thought = [{"role": "assistant", "content": "", "reasoning": f"Step {name}"}] * thinks
+    return [*thought, reply, *(result(f"{id_} {text}", id_) for id_ in ids)]
+
+
+def loop(count, text=PROSE, name="s"):
+    return [step(f"{name}{number}", text) for number in range(count)]
+
+
+def flat(steps):
+    return [message for step in steps for message in step]
+
+
+STEPS = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 3), st.booleans()), max_size=14)
+
+
+@settings(max_examples=100)
+@given(st.lists(STEPS, min_size=1, max_size=3), st.sampled_from([None, 10, 500]))
+def test_whole_steps_go_oldest_first_and_a_turn_too_large_keeps_its_question(shapes, max_tokens):
+    window, last = Window(800, max_tokens), len(shapes) - 1
+    turns = [
+        [
+            step(f"{turn}.{at}", PROSE * size, calls, thinks=thinks)
+            for at, (size, calls, thinks) in enumerate(shape)
+        ]
+        for turn, shape in enumerate(shapes)
+    ]
+
+    def without(count, steps=0):
+        messages = [system("S")]
+        for turn in range(count, last + 1):
+            messages += [
+                user(f"Task {turn}"),
+                *flat(turns[turn][steps:]),
+                *[assistant("Done")] * (turn < last),
+            ]
+            steps = max(steps - len(turns[turn]), 0)
+        return messages
+
+    kept = shortened(without(0), window)
+    assert kept.messages == without(kept.turns, kept.steps)
+    assert length(kept.messages) <= window.room
+    assert kept.messages[-1] == without(0)[-1]
+    assert (kept.turns == kept.steps == 0) == (length(without(0)) <= window.room)
+    assert not kept.steps or (kept.turns >= last - 1 and length(without(kept.turns)) > window.room)
+    if last and length([system("S"), user("Task"), *flat(turns[-2])]) > window.room:
+        assert kept.turns == last - 1
+
+
+@pytest.mark.parametrize("text", [PROSE, DIGITS], ids=["prose", "a token a byte"])
+@pytest.mark.parametrize("rules", ["S", PROSE * 80], ids=["short instructions", "long instructions"])
+def test_a_loop_keeps_its_task_and_its_prefix_through_a_request_to_continue(text, rules):
+    window, messages, drops = Window(3000, 300), [system(rules), user("Task")], []
+    for number, more in enumerate(loop(120, text)):
+        messages += [assistant("Not yet."), user("continue")] * (number == 70) + more
+        kept = shortened(messages, window)
+        drops.append(kept.steps)
+        assert (kept.messages[1], kept.turns) == (user("Task"), 0)
+        assert window.room // 4 <= length(kept.messages) <= window.room or not kept.steps
+    moves = [later - earlier for earlier, later in pairwise(drops) if later != earlier]
+    assert min(moves) > 0
+    assert len(moves) <= drops[-1] / 3
+
+
+def test_the_newest_step_stays_even_if_it_does_not_fit():
+    newest = step("big", PROSE * 50)
+    kept = shortened([user("Task"), *flat(loop(3)), *newest], Window(200, None))
+    assert (kept.messages, kept.steps) == ([user("Task"), *newest], 3)
+
+
+def test_the_turn_before_goes_whole_if_its_question_leaves_no_room():
+    messages = [user(PROSE * 50), *flat(loop(30)), assistant("A"), user("R")]
+    assert shortened(messages, Window(400, None)) == Shortened([user("R")], turns=1)
+
+
+def test_a_result_that_comes_late_goes_with_its_call():
+    call, first, second = step("late", PROSE, calls=2)
+    tied = [call, first, *step("between", PROSE * 40), second]
+    kept = shortened([user("Task"), *tied, *flat(loop(1))], Window(400, None))
+    assert (kept.messages, kept.steps) == ([user("Task"), *flat(loop(1))], 1)
+
+
+def test_what_a_user_said_between_steps_outlasts_them():
+    messages = [user("Task"), *flat(loop(2)), user("Do this instead"), *flat(loop(40, name="t"))]
+    kept = shortened(messages, Window(600, None)).messages
+    assert kept[:2] == [user("Task"), user("Do this instead")]
+    assert kept[2:] == messages[-len(kept[2:]) :]
+
+
+def test_a_reminder_after_every_result_does_not_crowd_the_steps_out():
+    steps = [[*step, user(f"Reminder {at}: {PROSE}")] for at, step in enumerate(loop(100))]
+    kept = shortened([user("Task"), *flat(steps)], Window(1000, None))
+    assert length(kept.messages) <= 750
+    assert 100 - kept.steps >= 3

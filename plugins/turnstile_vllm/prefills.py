@@ -1,0 +1,96 @@
+"""Continuing a last assistant message, which Anthropic's API calls a prefill."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vllm.entrypoints.generate.base.protocol import DeltaMessage
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
+from vllm.parser.abstract_parser import Parser
+from vllm.parser.harmony import HarmonyParser
+
+from turnstile.history.messages import Message, has_media, parts_of, text_of
+from turnstile.inflight.turn import Turn
+from turnstile_vllm.messages import readable
+
+
+class Prefills:
+    def convert(
+        self, turn: Turn, convert: Callable[..., ChatCompletionRequest], anthropic: Any, messages: list[Any]
+    ) -> ChatCompletionRequest:
+        if not (messages and _is_prefill(messages[-1])):
+            return convert(anthropic, messages)
+        *earlier, prefill = messages
+        while earlier and _is_prefill(earlier[-1]):  # Anthropic reads messages of one role in a row as one.
+            prefill = _as_one(earlier.pop(), prefill)
+        if not (text := text_of(prefill)):  # An answer that has not begun is begun afresh.
+            return convert(anthropic, earlier or messages)
+        request = convert(anthropic, [*earlier, {**prefill, "content": text}])
+        request.continue_final_message, request.add_generation_prompt = True, False
+        return request
+
+
+def _is_prefill(message: Message) -> bool:
+    """A template can leave only text open. It would lose the calls or images that follow a text."""
+    return message["role"] == "assistant" and not (message.get("tool_calls") or has_media([message]))
+
+
+def _as_one(first: Message, second: Message) -> Message:
+    return {**second, **first, "content": [*parts_of(first), *parts_of(second)]}
+
+
+def after_prefill(parser: Parser, request: ChatCompletionRequest) -> Any:
+    """A parser for the rest of the request's last message. vLLM's expect a reply to open with a thought."""
+    if isinstance(parser, HarmonyParser):
+        parser.process_chunk(get_encoding().encode("<|channel|>final<|message|>", allowed_special="all"))
+        return parser
+    thoughts = parser.reasoning_parser
+    if thoughts is None or not (end := thoughts.reasoning_end_str):
+        return parser
+    since_a_thought = text_of(readable(request.messages[-1:])[0]).rpartition(end)[2]
+    if thoughts.reasoning_start_str and thoughts.reasoning_start_str in since_a_thought:
+        return parser  # The caller has opened a thought, for the model to go on with.
+    return _Answering(parser, end)
+
+
+class _Answering:
+    """Stands in for a parser, to which it shows the reasoning as over. Few templates do that for it."""
+
+    reasoning_parser = None
+    """So vLLM gives the engine no reasoning to wait for, and the caller's stops fire at once."""
+
+    def __init__(self, parser: Parser, end: str) -> None:
+        self._parser = parser
+        self._end = end
+        self._end_ids: list[int] = parser.model_tokenizer.encode(end, add_special_tokens=False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parser, name)
+
+    def parse(
+        self, text: str, request: Any, enable_auto_tools: bool, model_output_token_ids: Sequence[int]
+    ) -> Any:
+        """Not every parser reads the prompt here, so one that finds a thought is given its end first."""
+        reasoning, content, calls = self._parser.parse(
+            text, request, enable_auto_tools, model_output_token_ids
+        )
+        if reasoning:
+            ids = [*self._end_ids, *model_output_token_ids]
+            _, content, calls = self._parser.parse(self._end + text, request, enable_auto_tools, ids)
+        return None, content, calls
+
+    def parse_delta(
+        self,
+        delta_text: str,
+        delta_token_ids: list[int],
+        request: Any,
+        prompt_token_ids: list[int] | None,
+        finished: bool,
+    ) -> DeltaMessage | None:
+        """All that a parser reads in a prompt is whether it ends a thought."""
+        return self._parser.parse_delta(
+            delta_text, delta_token_ids, request, self._end_ids, finished=finished
+        )
+
+    def count_reasoning_tokens(self, ids: Sequence[int]) -> int:
+        return 0
