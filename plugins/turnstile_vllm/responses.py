@@ -126,7 +126,7 @@ def _amend(turn: Turn, response: Any) -> None:
     if storage.conversation:
         response.conversation = {"id": storage.conversation}
     if turn.dropped_turns is not None:
-        response.dropped_turns = turn.dropped_turns
+        response.dropped_turns, response.dropped_steps = turn.dropped_turns, turn.dropped_steps
     if turn.history_fallback:
         response.history_fallback = turn.history_fallback.value
 

@@ -72,6 +72,7 @@ class Connection:
             self._streaming = True
         if (dropped := self._turn.dropped_turns) is not None:
             headers["Turnstile-Dropped-Turns"] = str(dropped)
+            headers["Turnstile-Dropped-Steps"] = str(self._turn.dropped_steps)
         if fallback := self._turn.history_fallback:
             headers["Turnstile-History-Fallback"] = fallback.value
 

@@ -85,7 +85,7 @@ class Fields(BaseModel):
         None, description="`keep` stores a turn whose client hangs up, as far as it got."
     )
     truncation: Literal["auto", "disabled"] | None = Field(
-        None, description="`auto` drops the oldest whole turns when the context is full."
+        None, description="`auto` drops the oldest turns and tool steps when the context is full."
     )
 
     def merged(self, name: str) -> list[Any]:

@@ -53,6 +53,8 @@ class Note:
     likeness: Likeness | None = None
     lost: bool = False
     """Whether only its likeness is left, which keeps a sibling from being taken for it."""
+    dropped_steps: int = 0
+    """How many steps its prompt had left out. The first release cannot read a `Sample` with a new field."""
 
 
 class Notes(Protocol):

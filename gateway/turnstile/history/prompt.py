@@ -35,6 +35,8 @@ class Prompt:
     fallback: Fallback | None = None
     dropped: int = 0
     """How many of the oldest turns were left out."""
+    dropped_steps: int = 0
+    """And how many steps of the turns that stayed."""
     base: Base | None = None
     notes: Mapping[str, Note] = field(default_factory=dict)
     """Of the earlier replies that were recognised, by their keys."""
@@ -73,7 +75,7 @@ async def build(
 ) -> Prompt:
     """`messages` have been through `repair`. A policy that needs notes needs a `memory`.
 
-    With a `window`, the oldest turns are dropped until the rest fit it.
+    With a `window`, the oldest turns and steps are dropped until the rest fit it.
     """
     alternation = profile.alternation
     template = alternation.around(template)
@@ -123,13 +125,14 @@ async def _under_policy(
                 return extended
             fallback = extended.fallback if extended.ids is None else Fallback.TRUNCATED
 
-    closer, dropped = closers.closer_under(policy.stop_words, profile), 0
+    prompt = Prompt(messages, fallback=fallback)
     if window:
-        messages, dropped = await truncation.fit(messages, window, template)
-    if closer == profile.layout.closer:
-        return Prompt(messages, fallback=fallback, dropped=dropped)
-    text = await closers.render(template, messages, profile, closer)
-    return Prompt(messages, text, fallback=Fallback.TEMPLATE if text is None else fallback, dropped=dropped)
+        kept = await truncation.shorten(messages, window, truncation.measure_with(template, window))
+        prompt = replace(prompt, messages=kept.messages, dropped=kept.turns, dropped_steps=kept.steps)
+    if (closer := closers.closer_under(policy.stop_words, profile)) == profile.layout.closer:
+        return prompt
+    text = await closers.render(template, prompt.messages, profile, closer)
+    return replace(prompt, text=text, fallback=Fallback.TEMPLATE if text is None else fallback)
 
 
 def _with_stop_words(
@@ -171,5 +174,5 @@ async def _extend(
         prefix = sample.kept if policy.stop_words is StopWords.KEEP else sample.shown
         extended = await sampled.extend(template, ids[: prefix.tokens], prefix.rest + after, profile)
         base = Base(known.names[key], note, prefix.tokens)
-        return Prompt(messages, ids=extended, fallback=obstacle, dropped=sample.dropped, base=base)
+        return Prompt(messages, extended, obstacle, sample.dropped, note.dropped_steps, base)
     return Prompt(messages, fallback=obstacle)

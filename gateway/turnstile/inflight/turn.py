@@ -56,7 +56,7 @@ from turnstile.history.resuming import resume
 from turnstile.history.siblings import with_likeness
 from turnstile.history.template import Template
 from turnstile.history.transcript import loose_keys, reply_keys
-from turnstile.history.truncation import Window
+from turnstile.history.truncation import Shortened, Window
 from turnstile.inflight.engine import Choice, Engine, NoEngine
 from turnstile.inflight.options import Options, downgrade
 from turnstile.inflight.recording import Recording
@@ -162,6 +162,11 @@ class Turn:
     def dropped_turns(self) -> int | None:
         """How many turns truncation left out, if it was asked for."""
         return self.prompt.dropped if self.prompt and self.options.truncate else None
+
+    @property
+    def dropped_steps(self) -> int | None:
+        """And how many steps of the turns that stayed."""
+        return self.prompt.dropped_steps if self.prompt and self.options.truncate else None
 
     @property
     def continuation(self) -> Continuation | None:
@@ -274,6 +279,10 @@ class Turn:
             self._fall_back(self.prompt.fallback)
         return self.prompt
 
+    def take_shortened(self, kept: Shortened) -> None:
+        """In place of `build_prompt`, for a prompt that no template renders and so no policy applies to."""
+        self.prompt = Prompt(kept.messages, dropped=kept.turns, dropped_steps=kept.steps)
+
     def check_prompt(self, ids: Sequence[int]) -> None:
         """vLLM may cut the sampled ids, or put a request's own in their place. `ids` are what it made."""
         if self.prompt and (built := self.prompt.ids) is not None and list(ids) != built:
@@ -320,6 +329,13 @@ class Turn:
         if self._state is _State.CLOSED:
             raise Failure("The request was over before the engine got it.")
         self._log_fallback()
+        if self.dropped_turns or self.dropped_steps:
+            logger.info(
+                "Truncated request %.200r: dropped_turns=%d dropped_steps=%d",
+                self.id or self.request_id,
+                self.dropped_turns,
+                self.dropped_steps,
+            )
         entering: list[Choice] = []
 
         def add(choice: Choice) -> None:
@@ -514,6 +530,7 @@ class Turn:
         fingerprint = self.memory.fingerprint if self.options.policy.tokens is Tokens.SAMPLED else None
         text = "".join(map(text_of, reply))
         note = note_of(choice.reply, text, len(choice.prompt), self.profile, fingerprint, self.prompt.dropped)
+        note = replace(note, dropped_steps=self.prompt.dropped_steps)
         ids = [*choice.prompt, *choice.reply.tokens] if note.sample else []
         items = [item["id"] for item in (response or {}).get("output", ()) if item.get("id")]
         return key, with_likeness(note, ids, messages, replies, self.prompt.notes, items), ids

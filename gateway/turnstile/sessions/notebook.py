@@ -54,8 +54,13 @@ class StoredNote:
         value = decode(stored)
         if sample := value["note"]["sample"]:
             sample = Sample(**sample | {cut: Prefix(**sample[cut]) for cut in ("shown", "kept")})
-        likeness = pointers.as_likeness(value["note"].get("likeness"))
-        note = Note(value["note"]["stop_word"], sample, value["note"].get("spelled", False), likeness)
+        note = Note(
+            value["note"]["stop_word"],
+            sample,
+            value["note"].get("spelled", False),
+            pointers.as_likeness(value["note"].get("likeness")),
+            dropped_steps=value["note"].get("dropped_steps", 0),
+        )
         return cls(value["key"], note, as_place(value["segment"]), value.get("size", 0))
 
 
