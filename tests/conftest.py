@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 FLAGS = [
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--trust-request-chat-template"),
     *("--max-num-seqs", "16", "--max-num-batched-tokens", "512", "--enable-prompt-tokens-details"),
-    *("--middleware", "tests.support.inside.Inside"),
+    *("--middleware", "tests.support.inside.Inside", "--enable-scale-out"),
 ]
 
 SETTINGS = """

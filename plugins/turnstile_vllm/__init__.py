@@ -22,10 +22,11 @@ class Plugin:
 
             check_environment()  # First, because the wrong vLLM may lack what the rest imports.
             from turnstile.api.install import install
-            from turnstile_vllm import hooks
+            from turnstile_vllm import counting, hooks
             from turnstile_vllm.validation import quicken_validation
 
             hooks.check()
+            app.include_router(counting.router)
             quicken_validation(app)
             install(app)
 

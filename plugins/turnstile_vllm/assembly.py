@@ -23,17 +23,19 @@ from turnstile.settings import Settings
 from turnstile.tasks import keep_running
 from turnstile.templates import NO_TEMPLATE
 from turnstile.vocabulary import Vocabulary
-from turnstile_vllm import checkpoint, hooks
+from turnstile_vllm import checkpoint, counting, hooks
 from turnstile_vllm.admission import Admission
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.chats import Chats
 from turnstile_vllm.engine import VllmEngine
 from turnstile_vllm.escaping import Escaping
 from turnstile_vllm.harmony import Harmony, harmony_thoughts
+from turnstile_vllm.harmony_prompts import HarmonyPrompts
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.media import media_fault
 from turnstile_vllm.outputs import Outputs
 from turnstile_vllm.plain import PlainStreams
+from turnstile_vllm.prefills import Prefills
 from turnstile_vllm.prompts import Prompts, Templates
 from turnstile_vllm.reasoning import parsed_thoughts
 from turnstile_vllm.responses import Responses
@@ -126,11 +128,15 @@ async def _hook_turns(
         Outputs(llm.output_processor, engine, gateway.inflight),
         on=[llm, llm.output_processor],
     )
-    servings = [chat, state.anthropic_serving_messages, state.openai_serving_responses]
-    hooks.install(Chats(gateway, calls), Responses(model, calls), parsers, calls, on=servings)
+    servings = [chat, state.anthropic_serving_messages, state.openai_serving_responses, state.serving_render]
+    responses = Responses(model, calls)
+    hooks.install(Chats(gateway, calls), responses, parsers, calls, on=servings)
+    hooks.install(Prefills())
+    count = partial(counting.count, state.openai_serving_responses)
+    state.count_input_tokens = hooks.hooked(count, responses.create)
     hooks.install(PlainStreams(chat), on=[chat])
     if model.is_harmony:
-        hooks.install(Harmony())
+        hooks.install(Harmony(), HarmonyPrompts(llm.model_config.max_model_len), on=[online])
     save_on_every_token()
 
 

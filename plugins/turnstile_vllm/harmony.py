@@ -6,12 +6,13 @@ of the ids is cut at the same place.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from json import JSONDecodeError
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from openai_harmony import HarmonyError, Message, TextContent
-from vllm.entrypoints.openai.parser.harmony_utils import get_streamable_parser_for_assistant
+from vllm.entrypoints.openai.parser.harmony_utils import get_encoding, get_streamable_parser_for_assistant
 from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
 
 from turnstile.inflight.turn import Turn
@@ -25,7 +26,7 @@ from turnstile_vllm.reasoning import Thoughts
 def harmony_thoughts(turn: Turn, parser_arguments: dict[str, Any] | None) -> Thoughts | None:
     if not turn.api.row.is_chat:
         return None
-    return Thoughts(lambda prompt: _Channels(turn.options.stops))
+    return Thoughts(lambda prompt: _Channels(turn.options.stops, prompt))
 
 
 def _is_read(channel: str | None, stops: Stops) -> bool:
@@ -34,9 +35,13 @@ def _is_read(channel: str | None, stops: Stops) -> bool:
 
 
 class _Channels:
-    def __init__(self, stops: Stops) -> None:
+    def __init__(self, stops: Stops, prompt: Sequence[int]) -> None:
         self._stops = stops
         self._parser = get_streamable_parser_for_assistant()
+        # A prefill has begun the reply in the prompt, after `<|start|>assistant`.
+        (start,) = get_encoding().encode("<|start|>", allowed_special="all")
+        for token in reversed(list(takewhile(start.__ne__, reversed(prompt)))[:-1]):
+            self.answer_in(token, "")
 
     def answer_in(self, token: int, text: str) -> int | None:
         channel = self._parser.current_channel

@@ -23,9 +23,11 @@ from turnstile_vllm.calls import Calls
 from turnstile_vllm.chats import Chats
 from turnstile_vllm.command import Command
 from turnstile_vllm.harmony import Harmony
+from turnstile_vllm.harmony_prompts import HarmonyPrompts
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.outputs import Outputs
 from turnstile_vllm.plain import PlainStreams
+from turnstile_vllm.prefills import Prefills
 from turnstile_vllm.prompts import Prompts
 from turnstile_vllm.responses import Responses
 from turnstile_vllm.resuming import Parsers
@@ -44,6 +46,7 @@ class Hook:
 
 _CHAT = "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat"
 _RESPONSES = "vllm.entrypoints.openai.responses"
+_RENDER_ROUTES = "vllm.entrypoints.scale_out.render.serving:ServingRender"
 _RENDERER = "vllm.renderers.base:BaseRenderer"
 _ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
 _OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
@@ -56,7 +59,8 @@ HOOKS = (
     Hook("vllm.entrypoints.launchers.launcher:create_server_socket", "", Command.listen,
          "To set an option on the listening socket."),
     Hook("starlette.datastructures:State",
-         "online_renderer openai_serving_chat anthropic_serving_messages openai_serving_responses", None,
+         "online_renderer openai_serving_chat anthropic_serving_messages openai_serving_responses "
+         "serving_render", None,
          "The objects that serve each API."),
     Hook("fastapi._compat:ModelField", "_type_adapter", None,
          "To quicken the validator of another's route."),
@@ -66,6 +70,15 @@ HOOKS = (
          "To add a stored history after validation."),
     Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._create_responses", "request", Responses.create,
          "The same, and to run in the background on our store. It is inside vLLM's clean-up of a refusal."),
+    Hook(f"{_RENDER_ROUTES}.render_chat_request", "request raw_request", Chats.create,
+         "To give a request that is only rendered the same history."),
+    Hook(f"{_RENDER_ROUTES}.render_responses_request", "request", Responses.create,
+         "The same."),
+    Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._check_model", "request", None,
+         "To refuse to count for a model that is not served."),
+    Hook("vllm.entrypoints.anthropic.serving:AnthropicServingMessages._build_base_request",
+         "anthropic_request openai_messages", Prefills.convert,
+         "To continue a last assistant message, whether the request is answered, counted or rendered."),
     Hook(f"{_RESPONSES}.protocol:ResponsesRequest.input_item_parsing", "", None,
          "To turn stored items into vLLM's."),
     Hook("vllm.entrypoints.anthropic.api_router:create_error_response", "message", Chats.error_response,
@@ -88,6 +101,11 @@ HOOKS = (
          "To search and tokenize a long chat in vLLM's own thread, where others' work queues with it."),
     Hook(f"{_RENDERER}.tokenize_prompt_async", "prompt params", Tokenizing.tokenize,
          "To hand over ids in place of text, before the token budget is computed from them."),
+    Hook("vllm.renderers.online_renderer:render_for_completion", "messages", HarmonyPrompts.render,
+         "To truncate a gpt-oss prompt, which passes none of the above, and to leave its prefill open."),
+    Hook("vllm.renderers.online_renderer:OnlineRenderer.render_responses_harmony_messages", "tok_params",
+         HarmonyPrompts.render_response,
+         "vLLM's own truncation would cut off the instructions, and cut inside a message."),
 
     # Admitting it
     Hook(f"{_ENGINE}.add_request", "request_id prompt params reasoning_parser_kwargs", Admission.add_request,
@@ -104,7 +122,7 @@ HOOKS = (
          Outputs.process,
          "To end one choice of an unstreamed request, and still have it counted: `generate` sees neither."),
     Hook(f"{_CHAT}._make_parser", "", Parsers.make,
-         "To have a cut reply parsed from its start when it is continued."),
+         "To have a cut reply, or a prefill, parsed from its start when it is continued."),
     Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._make_response_parser", "", Parsers.make,
          "The same."),
     Hook("vllm.parser.harmony:HarmonyParser.process_chunk", "token_ids", Harmony.process_chunk,
@@ -204,10 +222,12 @@ def install(*parts: object, on: Sequence[object] = ()) -> None:
                 holder, _, name = path.rpartition(".")
                 owner = resolve_name(f"{module}:{holder}")
                 for patched in [one for one in on if holder and isinstance(one, owner)] or [owner]:
-                    setattr(patched, name, _hooked(getattr(patched, name), MethodType(hook.handler, part)))
+                    setattr(patched, name, hooked(getattr(patched, name), MethodType(hook.handler, part)))
 
 
-def _hooked(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+def hooked(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    """`original`, with `handler` in its place."""
+
     def always(*args: Any, **kwargs: Any) -> Any:
         return handler(original, *args, **kwargs)
 

@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from tests.support.apis import ask, assistant, ended, post, user
 from tests.support.checkpoint import write_config
 from tests.support.live import Running
+from tests.support.loops import TASK, step, steps
 from tests.support.prompts import SAMPLED, TOOLS, prompt_for
 from tests.support.script import say
 from tests.support.server import FORKED, SCRIPTED, Server
@@ -150,6 +151,36 @@ def test_a_chain_goes_on_after_a_call_of_a_tool_that_nobody_offered(harmony):
     first = ask(harmony, "responses", say(*ids("<|channel|>commentary to=repo.list<|message|>{}<|call|>")))
     assert [item["type"] for item in first.events[0]["output"]] == ["mcp_call"]
     ask(harmony, "responses", say(*answering("<|return|>")), previous_response_id=first.id)
+
+
+@pytest.mark.parametrize("budget", [64, 6000])
+def test_a_long_loop_keeps_its_task_and_is_counted_so(harmony, budget):
+    end, later = answering("<|return|>"), [assistant("Not yet."), user("continue")]
+    fields = {"instructions": "Be brief.", "max_output_tokens": budget}
+    for ending in ([], later):
+        script, messages = say(*end), [user("Hello"), assistant("Hi"), TASK, *steps("responses"), *ending]
+        response = post(harmony, "responses", script, messages=messages, truncation="auto", **fields).json()
+        given, kept = harmony.given(script)["prompt"], steps("responses", response["dropped_steps"])
+        assert (response["dropped_turns"], 2000 < len(given) <= 8192 - min(budget, 4096)) == (1, True)
+        assert given == prompt_for(harmony, [TASK, *kept, *ending], "responses", *end, **fields)
+        body = {"input": messages, "truncation": "auto", **fields}
+        counted = harmony.http.post("/v1/responses/input_tokens", json=body).json()
+        assert counted["input_tokens"] == response["usage"]["input_tokens"] == len(given)
+
+
+def test_a_prompt_that_cannot_fit_gets_the_code_that_clients_look_for(harmony, chat_api):
+    response = post(harmony, chat_api, say(), messages=[TASK, *step(chat_api, 0, words=9000)])
+    assert (response.status_code, "no room for a reply" in response.text) == (400, True)
+
+
+def test_a_prefill_is_continued_in_the_final_channel(harmony, stream):
+    script, messages = say(*ids(" four", ".", " So")), [user("Q"), assistant("It is")]
+    answer = ask(harmony, "messages", script, messages=messages, stop=".", stream=stream)
+    assert (answer.reasoning, answer.text, answer.stop) == ("", " four", ".")
+    given = harmony.given(script)["prompt"]
+    assert encoding().decode(given).endswith(f"Q{NEXT}final<|message|>It is")
+    counted = harmony.http.post("/v1/messages/count_tokens", json={"model": "model", "messages": messages})
+    assert counted.json()["input_tokens"] == len(given)
 
 
 @pytest.mark.parametrize(

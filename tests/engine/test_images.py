@@ -129,3 +129,8 @@ def test_text_stays_text_on_a_route_that_is_no_turn(vision):
     body = {"messages": [shown("chat"), user(SPELLING)]}
     rendered = vision.http.post("/v1/chat/completions/render", json=body).json()
     assert_holds_one_picture_and_the_text(rendered["token_ids"])
+
+
+def test_an_image_is_counted_as_the_engine_gets_it(vision):
+    counted = vision.http.post("/v1/responses/input_tokens", json={"input": [shown("responses")]}).json()
+    assert counted["input_tokens"] == len(prompt_for(vision, [shown("responses")], "responses"))

@@ -22,6 +22,7 @@ Body = dict[str, Any]
 _BUDGETS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _MAX_PATTERN_COST = 8 * MAX_COST
 _OURS = frozenset(Fields.model_fields)
+_OF_THE_PROMPT = frozenset({"history", "conversation", "truncation"})
 _NOT_WITH_BEAMS = (
     *(spelling for spellings in LIST_SPELLINGS.values() for spelling in spellings),
     *("max_time", "loop_guard", "no_repeat_ngram_size", "conversation"),
@@ -67,7 +68,7 @@ def take_options(
         trajectory=trajectory,
     )
 
-    for ours in body.keys() & _OURS:
+    for ours in body.keys() & (_OF_THE_PROMPT if api.row.renders else _OURS):
         if not (ours == "truncation" and api.row.native_truncation and fields.truncation):
             del body[ours]
     if options.stops.include:
@@ -147,9 +148,10 @@ def _storage(fields: Fields, theirs: VllmFields, api: Api, gateway: Gateway, gua
             raise Refusal("A `background` response has to be stored.", "background")
         if not theirs.is_prefill:  # The decode leg has the same body, and is the one that stores the turn.
             store = gateway.sessions is not None if theirs.store is None else theirs.store
-            background = bool(theirs.background)
+            background = bool(theirs.background) and api.row.generates
+    read_only = theirs.is_prefill or not api.row.generates
     storage = Storage(
-        fields.conversation, previous, store, background, theirs.is_prefill, private=theirs.store is False
+        fields.conversation, previous, store, background, read_only, private=theirs.store is False
     )
     if gateway.sessions is None:
         for name in ("conversation", "previous_response_id", "background", "store"):
@@ -173,7 +175,7 @@ def _truncates(fields: Fields, api: Api, model: Model) -> bool:
         raise Refusal("`truncation` applies to a single chat; see `truncate_prompt_tokens`.", "truncation")
     if model.is_harmony and not api.row.native_truncation:
         raise Refusal("`truncation` is not available for this model.", "truncation")
-    return not model.is_harmony  # For such a model, vLLM's own truncation is left to act.
+    return True
 
 
 def _settle_budget(body: Body, api: Api, *, least: bool) -> int | None:
