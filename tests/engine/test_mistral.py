@@ -101,3 +101,21 @@ def test_a_newer_tokenizer_gets_the_ids_of_calls_whole():
         "t_weather",
         "call_1_get_weather",
     ]
+
+
+def test_a_prefill_is_continued(mistral):
+    given = prompt_for(mistral, [user("Q"), assistant("It is")], "messages", EOS)
+    assert given == prompt_ids(user("Q")) + ids("It is")
+
+
+def test_a_long_loop_keeps_its_task(mistral):
+    def steps(start):
+        for name in (f"call{number:05}" for number in range(start, 30)):
+            call = {"id": name, "type": "function", "function": {"name": "look", "arguments": "{}"}}
+            yield {"role": "assistant", "tool_calls": [call]}
+            yield {"role": "tool", "tool_call_id": name, "content": "word " * 400}
+
+    script, ending = say(EOS), [assistant("Not yet."), user("continue")]
+    response = post(mistral, "chat", script, messages=[user("Task"), *steps(0), *ending], truncation="auto")
+    kept = steps(response.json()["dropped_steps"])
+    assert mistral.given(script)["prompt"] == prompt_ids(user("Task"), *kept, *ending)
