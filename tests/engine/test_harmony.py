@@ -168,6 +168,14 @@ def test_a_long_loop_keeps_its_task_and_is_counted_so(harmony, budget):
         assert counted["input_tokens"] == response["usage"]["input_tokens"] == len(given)
 
 
+@pytest.mark.parametrize("api", ["chat", "messages"])
+def test_the_other_apis_truncate_too(harmony, api):
+    script = say(*(end := answering("<|return|>")))
+    response = post(harmony, api, script, messages=[TASK, *steps(api)], truncation="auto")
+    kept = steps(api, int(response.headers["Turnstile-Dropped-Steps"]))
+    assert harmony.given(script)["prompt"] == prompt_for(harmony, [TASK, *kept], api, *end)
+
+
 def test_a_prompt_that_cannot_fit_gets_the_code_that_clients_look_for(harmony, chat_api):
     response = post(harmony, chat_api, say(), messages=[TASK, *step(chat_api, 0, words=9000)])
     assert (response.status_code, "no room for a reply" in response.text) == (400, True)
@@ -183,9 +191,7 @@ def test_a_prefill_is_continued_in_the_final_channel(harmony, stream):
     assert counted.json()["input_tokens"] == len(given)
 
 
-@pytest.mark.parametrize(
-    ("field", "value"), [("history", SAMPLED), ("truncation", "auto"), ("continue_final_message", True)]
-)
+@pytest.mark.parametrize(("field", "value"), [("history", SAMPLED), ("continue_final_message", True)])
 def test_what_needs_a_text_template_is_refused(harmony, field, value):
     conversation = harmony.openai().conversations.create().id
     fields = {"conversation": conversation, "add_generation_prompt": False, field: value}

@@ -58,7 +58,7 @@ def take_options(
         max_time=min(filter(None, (fields.max_time, settings.max_time)), default=None),
         loop_guard=fields.loop_guard,
         no_repeat_ngram_size=fields.no_repeat_ngram_size or 0,
-        truncate=_truncates(fields, api, model),
+        truncate=_truncates(fields, api),
         model=named if isinstance(named, str) and named and named not in model.names else model.names[0],
         max_tokens=_settle_budget(body, api, least=theirs.is_prefill),
         cache_salt=theirs.cache_salt,
@@ -168,13 +168,11 @@ def _storage(fields: Fields, theirs: VllmFields, api: Api, gateway: Gateway, gua
     return storage
 
 
-def _truncates(fields: Fields, api: Api, model: Model) -> bool:
+def _truncates(fields: Fields, api: Api) -> bool:
     if fields.truncation != "auto":
         return False
     if "truncation" in api.row.lacks:
         raise Refusal("`truncation` applies to a single chat; see `truncate_prompt_tokens`.", "truncation")
-    if model.is_harmony and not api.row.native_truncation:
-        raise Refusal("`truncation` is not available for this model.", "truncation")
     return True
 
 
