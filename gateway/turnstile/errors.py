@@ -11,23 +11,29 @@ class Refusal(ValueError):
     """A request that will not be served; `field` names the part of it that is at fault."""
 
     def __init__(
-        self, message: str, field: str | None = None, status: HTTPStatus = HTTPStatus.BAD_REQUEST
+        self,
+        message: str,
+        field: str | None = None,
+        status: HTTPStatus = HTTPStatus.BAD_REQUEST,
+        *,
+        code: str | None = None,
     ) -> None:
         super().__init__(message)
         self.field = field
         self.status = status
+        self._code = code
 
     @property
     def code(self) -> int | str:
         """vLLM repeats the status here, and so do we, unless OpenAI's clients look for a name."""
-        return self.status.value
+        return self._code or self.status.value
 
 
 class NotFound(Refusal):
     """Also the answer for what belongs to another owner."""
 
-    def __init__(self, what: str, field: str | None = None) -> None:
-        super().__init__(f"There is no such {what}.", field, HTTPStatus.NOT_FOUND)
+    def __init__(self, what: str, field: str | None = None, *, code: str | None = None) -> None:
+        super().__init__(f"There is no such {what}.", field, HTTPStatus.NOT_FOUND, code=code)
 
 
 class Unavailable(Refusal):
@@ -78,8 +84,5 @@ class ContextFull(Refusal):
             f"This model's maximum context length is {context} tokens, but the prompt has "
             f"{'' if exact else 'at least '}{tokens} tokens, which leaves no room for a reply.",
             "input_tokens",
+            code="context_length_exceeded",
         )
-
-    @property
-    def code(self) -> str:
-        return "context_length_exceeded"

@@ -182,7 +182,7 @@ class Responses:
         folder = self.folder(owner, response_id)
         stored, response, family = await self._read(folder, ("link", "response", "family"))
         if stored is None or response is None:
-            raise NotFound("response", field)
+            raise NotFound("response", field, code="previous_response_not_found")
         if decode(response)["status"] in (*RUNNING, "failed"):
             raise Refusal("That response has not finished, so nothing can follow it.", field)
         last = Link(**decode(stored))
