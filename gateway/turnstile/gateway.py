@@ -22,6 +22,7 @@ from turnstile.inflight.registry import Inflight
 from turnstile.inflight.turn import Turn, current_turn
 from turnstile.model import Model
 from turnstile.sessions.items import Item
+from turnstile.sessions.sealing import Keys
 from turnstile.sessions.session import Sessions
 from turnstile.sessions.stores import Store
 from turnstile.settings import Settings
@@ -49,6 +50,7 @@ class Gateway:
         self.engine = engine or NoEngine()
         self.keep_alive = keep_alive
         self.sessions = Sessions(store, settings) if store else None
+        self.keys = Keys(settings.encryption_keys)
         self.inflight = Inflight(self.engine)
         self._tasks = Tasks()
         self.cancels = Cancels(self.inflight, store, self._tasks)

@@ -88,6 +88,7 @@ Texts = Annotated[
     BeforeValidator(_entries),
     NoDecode,
 ]
+Secrets = Annotated[list[Annotated[str, Field(min_length=32)]], BeforeValidator(_entries), NoDecode]
 Ids = Annotated[list[NonNegativeInt], Field(max_length=MAX_STOP_IDS), BeforeValidator(_entries), NoDecode]
 
 
@@ -140,6 +141,7 @@ class Settings(BaseSettings):
     max_conversation_items: PositiveInt = 16384
     owner_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     rotated_keys: Annotated[dict[str, str], BeforeValidator(_rotations), NoDecode, Field(repr=False)] = {}
+    encryption_keys: Secrets = Field(default_factory=list, repr=False)
 
     token_cache_size: ByteSize = ByteSize(256 * 2**20)
 

@@ -68,6 +68,8 @@ async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gatew
         gateway = Gateway(settings, model, store, keyed=keyed, engine=engine, keep_alive=keep_alive)
         if store:
             gateway.spawn(keep_running(partial(report_usage, store)))
+        if (model.is_harmony or _reasoning_parser(state.online_renderer)) and not settings.encryption_keys:
+            await _share_a_key(gateway, store)
         await _hook_turns(llm, state, gateway, engine, templates)
     else:
         gateway = Gateway(settings, no_model, None, keyed=keyed, engine=engine)
@@ -117,7 +119,7 @@ async def _hook_turns(
     tokenizing = Tokenizing(llm.renderer, llm.model_config.max_model_len)
     await tokenizing.cache_pieces(model.profile, model.vocabulary, gateway.settings.token_cache_size)
     escaping = Escaping(online, model, gateway.settings.escape_control_tokens)
-    parser = online.parser.reasoning_parser_cls if online.parser else None
+    parser = _reasoning_parser(online)
     thoughts = harmony_thoughts if model.is_harmony else parsed_thoughts(llm, parser, model.vocabulary.added)
     calls, parsers = Calls(online, eos), Parsers(model.vocabulary.added)
 
@@ -138,6 +140,18 @@ async def _hook_turns(
     if model.is_harmony:
         hooks.install(Harmony(), HarmonyPrompts(llm.model_config.max_model_len), on=[online])
     save_on_every_token()
+
+
+def _reasoning_parser(online: OnlineRenderer) -> Any:
+    return online.parser.reasoning_parser_cls if online.parser else None
+
+
+async def _share_a_key(gateway: Gateway, store: Store | None) -> None:
+    if store is None:
+        logger.warning("With neither a store nor encryption_keys, no reasoning has encrypted_content.")
+        return
+    await gateway.keys.read(store)
+    gateway.spawn(keep_running(partial(gateway.keys.follow, store)))
 
 
 def _bans_repeated_ngrams(processors: list[Any] | None) -> bool:
