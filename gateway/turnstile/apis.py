@@ -50,6 +50,8 @@ class Row:
     """Whether its replies reach `Turn.commit`, which `keep` and `sampled` depend on."""
     is_stored: bool = False
     """Whether its reply is an object that can be stored, chained from and run in the background."""
+    takes_items: bool = False
+    """Whether it has `input`, a list of items, in place of messages."""
     native_truncation: bool = False
     """Whether vLLM has a `truncation` field of its own there."""
     parses_arguments: bool = False
@@ -85,6 +87,7 @@ _ROWS = {
         {"/v1/responses": "openai"},
         budget=("max_output_tokens",),
         is_stored=True,
+        takes_items=True,
         native_truncation=True,
         adds_second_bos=True,
     ),

@@ -20,6 +20,7 @@ from turnstile.gateway import Gateway
 from turnstile.inflight.turn import Turn
 from turnstile.sessions.items import from_messages, to_messages
 from turnstile.sessions.repeats import Result
+from turnstile.sessions.resent import without_repeats
 from turnstile_vllm.assembled import Assembled
 from turnstile_vllm.calls import Calls, is_json
 from turnstile_vllm.messages import readable
@@ -56,7 +57,10 @@ class Chats:
             raise Refusal("This model cannot continue a reply.", "continue_final_message")
         new: list[Any] = readable(request.messages)
         continues, from_text = request.continue_final_message, self._gateway.model.has_text_template
-        stored = turn.recall(from_messages(new), "messages", continues=continues, from_text=from_text)
+        items = from_messages(new)
+        if turn.session and len(fresh := without_repeats(items, turn.session.history)) < len(items):
+            items, new = fresh, to_messages(fresh)
+        stored = turn.recall(items, "messages", continues=continues, from_text=from_text)
         history: list[Any] = to_messages(stored)
         request.messages = [*history, *new]
         if continues:

@@ -14,6 +14,7 @@ from turnstile.api.errors import error_event
 from turnstile.errors import Failure, Refusal
 from turnstile.inflight.turn import Turn
 from turnstile.stops.endings import Cause
+from turnstile_vllm.outgoing import complete_item, outgoing_event
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ async def corrected(turn: Turn, events: Events, begin: Callable[[Any], None], is
         async with aclosing(events):
             async for event in events:
                 if event.type == _ITEM_DONE:
+                    complete_item(turn, event.item)
                     items.append(event.item)
                 if sent < 2:  # `created` and `in_progress`.
                     begin(event.response)
@@ -41,12 +43,12 @@ async def corrected(turn: Turn, events: Events, begin: Callable[[Any], None], is
                     continue
                 while held:  # A built-in tool has answered, and the reply goes on.
                     sent += 1
-                    yield held.pop(0)
+                    yield outgoing_event(turn, held.pop(0))
                 sent += 1
-                yield event
+                yield outgoing_event(turn, event)
         for event in _last_events(held, items[-1] if is_cut(items) else None):
             event.sequence_number, sent = sent, sent + 1
-            yield event
+            yield outgoing_event(turn, event)
     except Exception as error:
         # vLLM would break the stream off with no last event.
         refusal = _as_refusal(turn, error)
@@ -68,7 +70,8 @@ def _last_events(events: Sequence[Any], cut: Any) -> Iterator[Any]:
 
 
 def _says_it_ran(event: Any, call: Any) -> bool:
-    return bool(event.type.endswith(("_call.interpreting", "_call.completed")) and event.item_id == call.id)
+    ran = event.type.endswith(("_call.interpreting", "_call.completed"))
+    return bool(ran and call.id.startswith(event.item_id))  # The call's id has gained its holder's.
 
 
 def _as_refusal(turn: Turn, error: Exception) -> Refusal:

@@ -1,10 +1,10 @@
 """The hooks on the Responses API: stored history, and how the reply ended."""
 
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from openai.types.responses.response import IncompleteDetails
 from pydantic import BaseModel
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest, ResponsesResponse
 from vllm.entrypoints.openai.responses.utils import (
@@ -17,12 +17,14 @@ from turnstile.inflight.turn import Turn
 from turnstile.model import Model
 from turnstile.pacing import pause_if_many
 from turnstile.sessions.continuation import without_empty_replies
-from turnstile.sessions.items import Item, normalised
+from turnstile.sessions.items import Item, as_stored, for_a_prompt, normalised
+from turnstile.sessions.resent import without_repeats
 from turnstile.stops.endings import Cause
 from turnstile_vllm.background import in_background
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.events import Events, corrected
-from turnstile_vllm.inputs import as_input
+from turnstile_vllm.inputs import as_input, items_in, read_whole
+from turnstile_vllm.outgoing import complete_item, outgoing_response
 from turnstile_vllm.surrogates import restore_escapes
 
 _UNFINISHED = ("in_progress", "incomplete")
@@ -39,29 +41,35 @@ class Responses:
         turn.begin(request.request_id)
         # vLLM's own store stays out of it. What the client asked for is put back by `_amend`.
         request.store, request.background, request.previous_response_id = False, False, None
+        harmony = self._model.is_harmony
         if turn.options.policy.needs_notes and isinstance(request.input, list):
             turn.name_items(_ids_of(request.input))
-        if session := turn.session:
-            await session.reserve(request.request_id)
-            await pause_if_many(request.input)
-            inputs = _input_items(request)
-            if inputs:
-                last: Any = inputs
-                continues = should_continue_final_message(last)
-            else:
-                continues = bool(session.history) and session.history[-1].get("status") in _UNFINISHED
-            continues = continues and not self._model.is_harmony
-            history = turn.recall(
-                inputs, "input", continues=continues, from_text=self._model.has_text_template
-            )
-            if history:
-                request.input = as_input([*history, *inputs], harmony=self._model.is_harmony)
+        if turn.session:
+            await turn.session.reserve(request.request_id)
+        await pause_if_many(request.input)
+        if turn.session and (whole := self._after_history(turn, request, turn.session.history)) is not None:
+            request.input = as_input(whole, harmony=harmony)
+        elif isinstance(request.input, list):
+            request.input = read_whole(request.input, harmony=harmony)
         await pause_if_many(request.input)
         if isinstance(request.input, list):
             request.input = _without_empty_replies(request.input, turn.options.policy)
         if turn.options.storage.background:
             return await in_background(turn, create, request, *args)
         return await create(request, *args)
+
+    def _after_history(self, turn: Turn, request: ResponsesRequest, stored: list[Item]) -> list[Item] | None:
+        """Give the turn its new items. Returns all those of its prompt, if it has a history."""
+        had_history = bool(stored)
+        new = without_repeats([*turn.declared, *items_in(request)], stored)
+        inputs: Any = [normalised(item, "input") for item in new]
+        if inputs:
+            continues = should_continue_final_message(inputs)
+        else:
+            continues = had_history and stored[-1].get("status") in _UNFINISHED
+        continues, from_text = continues and not self._model.is_harmony, self._model.has_text_template
+        history = turn.recall(inputs, "input", continues=continues, from_text=from_text)
+        return [*history, *for_a_prompt(inputs)] if had_history else None
 
     async def complete(
         self,
@@ -76,6 +84,7 @@ class Responses:
             return response
         _amend(turn, response)
         for item in response.output:
+            complete_item(turn, item)
             if item.type.endswith("_call"):
                 restore_escapes(item)
         choice = turn.choices[-1]
@@ -84,12 +93,15 @@ class Responses:
             if ending.cause is Cause.CANCELLED:
                 response.status, response.incomplete_details = "cancelled", None
             elif ending.cause is Cause.ABORT:  # None of OpenAI's reasons is true of it.
-                response.status, response.incomplete_details = "incomplete", IncompleteDetails(reason=None)
+                response.status, response.incomplete_details = "incomplete", None
+        if response.status == "completed":
+            response.completed_at = int(time.time())  # type: ignore[attr-defined]
         if self._last_is_cut(turn, request, response.output):
             response.output[-1] = response.output[-1].model_copy(update={"status": "incomplete"})
+        response = outgoing_response(response)
         final = _dump(response)
-        reply: Any = construct_chat_messages_with_tool_call(list(response.output)) if turn.memory else []
-        items = [_without_nulls(item) for item in final["output"]]
+        reply = _as_resent(response.output) if turn.memory else []
+        items = [as_stored(item) for item in final["output"]]
         await turn.commit(choice, reply or [{"role": "assistant"}], items, final)
         return response
 
@@ -98,7 +110,7 @@ class Responses:
     ) -> Events:
         def begin(response: Any) -> None:
             _amend(turn, response)
-            turn.begin(request.request_id, _dump(response))
+            turn.begin(request.request_id, _dump(outgoing_response(response)))
 
         return corrected(
             turn, stream(request, *args, **kwargs), begin, partial(self._last_is_cut, turn, request)
@@ -131,12 +143,10 @@ def _amend(turn: Turn, response: Any) -> None:
         response.history_fallback = turn.history_fallback.value
 
 
-def _input_items(request: ResponsesRequest) -> list[Item]:
-    if isinstance(request.input, str):
-        return [normalised({"role": "user", "content": request.input}, "input")]
-    return [
-        normalised(_dump(item) if isinstance(item, BaseModel) else item, "input") for item in request.input
-    ]
+def _as_resent(output: Sequence[Any]) -> Any:
+    return construct_chat_messages_with_tool_call(
+        [item.model_copy(update={"encrypted_content": None}) for item in output]
+    )
 
 
 def _ids_of(items: list[Any]) -> list[str]:
@@ -156,7 +166,3 @@ def _without_empty_replies(items: list[Any], policy: Policy) -> list[Any]:
 
 def _dump(model: BaseModel) -> dict[str, Any]:
     return model.model_dump(mode="json", by_alias=True)
-
-
-def _without_nulls(item: Item) -> Item:
-    return {key: value for key, value in item.items() if value is not None}

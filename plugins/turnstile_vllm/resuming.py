@@ -6,9 +6,11 @@ from typing import Any
 
 from vllm.entrypoints.generate.base.protocol import DeltaMessage, DeltaToolCall
 from vllm.parser.abstract_parser import Parser
+from vllm.parser.harmony import HarmonyParser
 
 from turnstile.inflight.turn import Turn
 from turnstile.sessions.continuation import Continuation
+from turnstile_vllm.blanks import WithoutBlanks
 from turnstile_vllm.prefills import after_prefill
 
 
@@ -20,7 +22,10 @@ class Parsers:
         parser, cut = make(request, *args), turn.continuation
         if parser and turn.api.row.takes_prefill and request.continue_final_message:
             return after_prefill(parser, request)
-        return Resumed(parser, cut, self._markers) if parser and cut and cut.raw else parser
+        if parser and cut and cut.raw:
+            return Resumed(parser, cut, self._markers)
+        may_call = parser and request.tools and not isinstance(parser, HarmonyParser)
+        return WithoutBlanks(parser) if may_call and turn.options.storage.writes else parser
 
 
 def split(parser: Parser, prompt: Sequence[int], text: str) -> tuple[list[int], list[int]]:

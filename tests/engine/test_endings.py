@@ -175,7 +175,7 @@ def test_a_turn_that_vllm_aborted_is_stored_as_incomplete(ours, conversation, pa
     if stored_api == "responses":
         kept = ours.openai().responses.retrieve(answer.id)
         assert (answer.finish, answer.stop, kept.status) == ("incomplete", "abort", "incomplete")
-        assert (kept.output_text, kept.incomplete_details.reason) == (answer.text, None)
+        assert (kept.output_text, kept.incomplete_details) == (answer.text, None)
         assert not stream or answer.events[-1]["type"] == "response.incomplete"
 
 

@@ -27,7 +27,7 @@ def error_event(refusal: Refusal) -> dict[str, Any]:
     """For a stream of the Responses API. OpenAI's SDKs raise only for an event that has the key `error`."""
     code = "invalid_request_error" if refusal.status < HTTPStatus.INTERNAL_SERVER_ERROR else "server_error"
     error = {"code": code, "message": str(refusal), "param": refusal.field}
-    return {"type": "error", **error, "error": error}
+    return {"type": "error", **error, "error": {"type": code, **error}}
 
 
 def error_response(refusal: Refusal, path: str, *, close: bool = False) -> Response:

@@ -23,7 +23,7 @@ from turnstile.sessions.writes import EDIT_TIME
 _LONGEST_KEY = 255
 _REPLAYED = {"Idempotent-Replayed": "true", "X-Accel-Buffering": "no"}
 
-adds_items = re.compile("/v1/conversations(/[^/]+/items)?").fullmatch
+adds_items = re.compile("/v1/conversations(/[^/]+/(items|fork))?").fullmatch
 """The routes that store something without taking a turn."""
 
 

@@ -14,6 +14,7 @@ from turnstile.api.connection import Connection
 from turnstile.api.counts import check_fields, check_messages
 from turnstile.api.errors import error_response
 from turnstile.api.idempotency import Keyed, adds_items
+from turnstile.api.inputs import fill_in
 from turnstile.api.options import take_options
 from turnstile.api.owners import owner_of
 from turnstile.api.recorded import trajectory_of
@@ -71,7 +72,7 @@ class Intake:
         receive: Receive,
         send: Send,
     ) -> None:
-        headers, guarded = MutableHeaders(scope=scope), path.startswith("/v1/")
+        headers, guarded = Headers(scope=scope), path.startswith("/v1/")
         trajectory = trajectory_of(scope)
         api = turn = keyed = None
         if body is not None:
@@ -85,12 +86,11 @@ class Intake:
             _drop_nulls(body)
             options = take_options(body, api, gateway, guarded=guarded, trajectory=trajectory)
             raw = await _serialised(body, large=len(raw) > _LARGE)
-            headers["content-length"] = str(len(raw))
             owner = owner_of(headers, gateway) if guarded else None
             turn = Turn(api, owner, options, headers.get("x-request-id"), scope.setdefault("state", {}))
 
         if not (keyed and gateway.sessions and (turn is None or turn.options.storage.writes)):
-            return await self._pass_on(gateway, turn, raw, scope, receive, send)
+            return await self._pass_on(gateway, turn, raw, body, scope, receive, send)
         keep = bool(turn and turn.options.storage.keep)
         async with keyed.claimed(gateway.sessions, owner_of(headers, gateway), receive, keep=keep) as outcome:
             if isinstance(outcome, Response):
@@ -98,15 +98,25 @@ class Intake:
             if gateway.inflight.draining:  # It has begun while this waited.
                 raise Unavailable("This server is shutting down.")
             scope.setdefault("state", {})[CLAIM] = outcome
-            return await self._pass_on(gateway, turn, raw, scope, receive, send)
+            return await self._pass_on(gateway, turn, raw, body, scope, receive, send)
 
     async def _pass_on(
-        self, gateway: Gateway, turn: Turn | None, raw: bytes, scope: Scope, receive: Receive, send: Send
+        self,
+        gateway: Gateway,
+        turn: Turn | None,
+        raw: bytes,
+        body: dict[str, Any] | None,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
-        if turn is None:
+        if turn is None or body is None:
             return await self._app(scope, _replaying(raw, receive), send)
         connection = Connection(gateway, turn, scope, receive, send)
         async with gateway.serving(turn), connection.watched():
+            if turn.api.row.takes_items and await fill_in(body, turn, gateway):
+                raw = await _serialised(body, large=len(raw) > _LARGE)
+            MutableHeaders(scope=scope)["content-length"] = str(len(raw))
             return await self._app(scope, _replaying(raw, connection.receive), connection.send)
 
 

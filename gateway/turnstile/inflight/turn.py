@@ -64,10 +64,12 @@ from turnstile.pacing import wait_in_line
 from turnstile.sessions.codec import folder_of
 from turnstile.sessions.commit import Noted
 from turnstile.sessions.continuation import Continuation, as_message, without_empty_replies
-from turnstile.sessions.items import Item, from_messages, without_built_in_calls
+from turnstile.sessions.holders import held
+from turnstile.sessions.items import Item, for_a_prompt, from_messages
 from turnstile.sessions.notebook import Notebook
 from turnstile.sessions.repeats import CLAIM, Result
 from turnstile.sessions.responses import failed
+from turnstile.sessions.sealing import Seal
 from turnstile.sessions.session import Session, Sessions
 from turnstile.stops.endings import ABORTS, Cause, Ending
 from turnstile.stops.reply import Span
@@ -109,6 +111,10 @@ class Turn:
 
     # What it gathers on the way.
     session: Session | None = None
+    declared: Sequence[Item] = ()
+    """Its `additional_tools` items, which vLLM takes out of the request before any hook sees it."""
+    seal: Seal | None = None
+    """For its reasoning, if it asked for `encrypted_content`."""
     id: str | None = None
     profile: Profile | None = None
     """None for a raw completion."""
@@ -173,6 +179,12 @@ class Turn:
         return self.session.continuation if self.session else None
 
     @property
+    def holder(self) -> str | None:
+        """The id of the conversation or response in which its items can be found afterwards."""
+        storage = self.options.storage
+        return storage.conversation or (self.id if storage.store else None)
+
+    @property
     def is_keyed(self) -> bool:
         """Whether it came with an `Idempotency-Key`, and stores something."""
         return bool(self.session and self.session.claim)
@@ -216,6 +228,12 @@ class Turn:
             if self.is_recorded:
                 await self._recording.begin()
 
+    def declare(self, items: Sequence[Item]) -> None:
+        self.declared = items
+
+    def seal_with(self, seal: Seal | None) -> None:
+        self.seal = seal
+
     # Build the prompt
 
     def recall(
@@ -226,12 +244,10 @@ class Turn:
         If it `continues` and has no items, a cut reply at the end becomes the `continuation`.
         """
         assert self.session is not None
-        self.session.take(inputs, field, continues=continues)
+        self.session.take(held(inputs, self.holder), field, continues=continues)
         if continues and not inputs:
             self.session.resume(from_text=from_text)
-        self.recalled = without_built_in_calls(
-            without_empty_replies(self.session.history, self.options.policy)
-        )
+        self.recalled = for_a_prompt(without_empty_replies(self.session.history, self.options.policy))
         return self.recalled
 
     def name_items(self, ids: Collection[str]) -> None:
@@ -487,7 +503,7 @@ class Turn:
         if self.session:
             if not self._move("commit"):
                 raise self.refusal or Failure()
-            outputs = list(items or from_messages(reply))
+            outputs = held(items or from_messages(reply), self.holder)
             finished = choice.ending.cause in (Cause.END_OF_TURN, Cause.STOP)
             is_cut = not finished or outputs[-1].get("status") == "incomplete"
             written = choice.reply.written(choice.reply.before_stop()) if is_cut else []

@@ -24,7 +24,9 @@ from turnstile.sessions.codec import decode, encode
 from turnstile.sessions.deletion import deletion_of, responses_of
 from turnstile.sessions.entries import CACHE_SIZE, Entry, check_size
 from turnstile.sessions.families import Link, family_of
+from turnstile.sessions.forks import copied, entries_before
 from turnstile.sessions.hangups import BEFORE_A_READ, BEFORE_A_REFUSAL, wait_for_kept_turn
+from turnstile.sessions.holders import held
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
 from turnstile.sessions.listing import Listing, Position, conversation_folder, new_position, position_in
@@ -172,16 +174,43 @@ class Conversations:
     async def create(
         self, owner: str, metadata: Mapping[str, str], items: Sequence[Item], claim: Claim | None = None
     ) -> Head:
-        entry = Entry.encode(items, repeat=claim.folder if claim else None)
-        check_size(len(entry), self._settings, "items")
         position = new_position(owner)
-        head = Head(position.id, position.created_at, metadata, entries=1, size=len(entry))
+        entry = Entry.encode(held(items, position.id), repeat=claim.folder if claim else None)
+        check_size(len(entry), self._settings, "items")
+        return await self._begin(owner, position, metadata, {"turn:0": entry}, claim)
+
+    async def fork(
+        self,
+        owner: str,
+        conversation_id: str,
+        before: str | None,
+        metadata: Mapping[str, str] | None = None,
+        claim: Claim | None = None,
+    ) -> Head:
+        """A new conversation that shares nothing with this one, and so needs no lock on it."""
+        source, position = await self.load(owner, conversation_id), new_position(owner)
+        folder = conversation_folder(owner, position.id)
+        entries = entries_before(source.entries, before)
+        values = await copied(self._store, entries, source.folder, folder, claim.folder if claim else None)
+        metadata = source.head.metadata if metadata is None else metadata
+        return await self._begin(owner, position, metadata, values, claim)
+
+    async def _begin(
+        self,
+        owner: str,
+        position: Position,
+        metadata: Mapping[str, str],
+        values: Mapping[str, bytes],
+        claim: Claim | None,
+    ) -> Head:
+        entries, size = sum(name.startswith("turn:") for name in values), sum(map(len, values.values()))
+        head = Head(position.id, position.created_at, metadata, entries, size)
         folder = conversation_folder(owner, head.id)
-        change = Change(folder, put={"head": encode(asdict(head)), "turn:0": entry}, ttl=self._ttl)
+        change = Change(folder, put={"head": encode(asdict(head)), **values}, ttl=self._ttl)
         write = Write(
             [change, *self._listing.adding(owner, position)],
             {(folder, "head"): None},
-            {(folder, "turn:0"): entry},
+            {(folder, "turn:0"): values["turn:0"]},
         )
 
         async def plan(outdated: bool) -> Write:
@@ -247,7 +276,12 @@ class Conversations:
         await wait_for_kept_turn(lease, BEFORE_A_REFUSAL, self._settings.commit_time)
         if await lease.take():
             return lease
-        raise Refusal("Another turn is running on this conversation.", "conversation", HTTPStatus.CONFLICT)
+        raise Refusal(
+            "Another turn is running on this conversation.",
+            "conversation",
+            HTTPStatus.CONFLICT,
+            code="conversation_locked",
+        )
 
     async def appending(
         self,
@@ -302,6 +336,8 @@ class Conversations:
 
     async def delete_item(self, owner: str, conversation_id: str, item_id: str) -> Head:
         async with self._editing(owner, conversation_id, to_delete=True) as (conversation, lease):
+            if any(item_id in entry.deleted for entry in conversation.entries):
+                return conversation.head
             responses = await responses_of(conversation_id, conversation.responses, self._store)
             deletion = deletion_of(item_id, conversation.folder, conversation.entries, responses)
             derived = Write([Change(conversation.family, clear=True)]) + deletion.derived

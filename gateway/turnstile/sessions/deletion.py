@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from turnstile.errors import NotFound
 from turnstile.sessions.codec import decode
-from turnstile.sessions.entries import Entry
+from turnstile.sessions.entries import Entry, items_of
 from turnstile.sessions.families import Link
+from turnstile.sessions.items import Item, is_reply, thoughts_for
 from turnstile.sessions.repeats import without_result
 from turnstile.sessions.stores import Change, Store
 from turnstile.sessions.writes import Write
@@ -49,14 +51,23 @@ def deletion_of(item_id: str, folder: str, entries: Sequence[Entry], versions: M
 
 def _without_item(entries: Sequence[Entry], item_id: str) -> dict[int, bytes]:
     """The entries that hold the item, by their numbers, as they are without it."""
-    rewritten, gone = {}, {item_id}
+    thoughts = _thoughts_only_for(item_id, items_of(entries))
+    rewritten, gone = {}, {item_id, *thoughts}
     for n, entry in reversed(list(enumerate(entries))):
         if len(kept := [item for item in entry.items if item["id"] not in gone]) < len(entry.items):
-            rewritten[n] = Entry.encode(kept)
+            rewritten[n] = Entry.encode(kept, deleted=[*entry.deleted, *thoughts])
             gone.update(entry.replaces)  # A cut reply that this one replaced spells the item out too.
     if not rewritten:
         raise NotFound("item")
     return rewritten
+
+
+def _thoughts_only_for(item_id: str, items: Sequence[Item]) -> list[str]:
+    """The ids of the reasoning that would be all that is left of the item's reply."""
+    for index, (item, after) in enumerate(pairwise([*items, {}])):
+        if item["id"] == item_id and (not is_reply(after) or after["type"] == "reasoning"):
+            return [thought["id"] for thought in thoughts_for(items, index)]
+    return []
 
 
 async def responses_of(conversation_id: str, folders: Sequence[str], store: Store) -> dict[str, str]:

@@ -37,6 +37,8 @@ class Entry:
     """The bytes of the note and its ids."""
     footprint: int = 0
     """The memory that all this takes."""
+    deleted: Sequence[str] = ()
+    """The ids of thoughts that went with a deleted item. A client that deletes them next is not refused."""
 
     @property
     def total(self) -> int:
@@ -51,8 +53,9 @@ class Entry:
         replaces: Sequence[str] = (),
         repeat: str | None = None,
         copies: int = 0,
+        deleted: Sequence[str] = (),
     ) -> bytes:
-        optional = {"cut": cut, "replaces": replaces, "repeat": repeat, "copies": copies}
+        optional = {"cut": cut, "replaces": replaces, "repeat": repeat, "copies": copies, "deleted": deleted}
         given = {name: value for name, value in optional.items() if value}
         return encode({"items": items, "response": response, **given})
 
@@ -71,6 +74,7 @@ class Entry:
             value.get("repeat"),
             value.get("copies", 0),
             len(note) + stored_note.size if note and stored_note else 0,
+            deleted=value.get("deleted", ()),
         )
         return replace(entry, footprint=footprint(entry))
 

@@ -41,6 +41,10 @@ class Link:
     """How many of the turn's items were its input."""
     version: str = field(default_factory=lambda: new_id("v"))
 
+    @property
+    def follows_others(self) -> bool:
+        return bool(self.ancestors or self.conversation)
+
 
 @dataclass(frozen=True, slots=True)
 class Lineage:

@@ -10,8 +10,25 @@ from turnstile.sessions.codec import new_id
 
 Item = dict[str, Any]
 
-_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
-_BUILT_IN_CALLS = frozenset({"web_search_call", "code_interpreter_call", "mcp_call"})
+CALLS = frozenset({"function_call", "custom_tool_call", "tool_search_call"})
+"""Those that the client runs, and answers with one of `RESULTS`."""
+RESULTS = frozenset({"function_call_output", "custom_tool_call_output", "tool_search_output"})
+BUILT_IN_CALLS = frozenset({"web_search_call", "code_interpreter_call", "mcp_call"})
+DECLARING = frozenset({"additional_tools", "tool_search_output"})
+"""These give the model tools, for the rest of the conversation."""
+
+_NO_MESSAGE = BUILT_IN_CALLS | {"additional_tools"}
+_WRITTEN = CALLS | BUILT_IN_CALLS | {"reasoning"}
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+    "tool_search_call": "tsc",
+    "tool_search_output": "tso",
+}
 
 
 def normalised(item: Mapping[str, Any], field: str) -> Item:
@@ -29,6 +46,36 @@ def normalised(item: Mapping[str, Any], field: str) -> Item:
     return full
 
 
+def as_stored(output: Item) -> Item:
+    """An item of a response, less what says nothing of the reply and differs between a stream and a whole."""
+    item = {
+        name: value for name, value in output.items() if value is not None and name != "encrypted_content"
+    }
+    if item["type"] == "message":
+        item["content"] = [
+            _stored_part(part, "assistant") for part in parts_of(item) or parts_of({"content": ""})
+        ]
+    return {"status": "completed", **item}
+
+
+def is_reply(item: Mapping[str, Any]) -> bool:
+    """Whether the model wrote it."""
+    return item.get("role") == "assistant" or item.get("type") in _WRITTEN
+
+
+def thoughts_for(items: Sequence[Item], index: int) -> Sequence[Item]:
+    """The reasoning just before an item of a reply. By itself it would be an empty turn."""
+    start = index
+    while start and is_reply(items[index]) and items[start - 1]["type"] == "reasoning":
+        start -= 1
+    return () if items[index]["type"] == "reasoning" else items[start:index]
+
+
+def function_name(call: Item) -> str:
+    """As the model knows it."""
+    return "__".join(filter(None, (call.get("namespace"), call.get("name"))))
+
+
 def _is_text(part: Mapping[str, Any]) -> bool:
     """The Conversations API takes the parts of a reasoning item in any other item too."""
     return is_text(part) or part.get("type") in ("reasoning_text", "summary_text")
@@ -37,7 +84,8 @@ def _is_text(part: Mapping[str, Any]) -> bool:
 def _stored_part(part: Mapping[str, Any], role: str) -> dict[str, Any]:
     if _is_text(part):
         if role == "assistant":
-            return {"type": "output_text", "text": part["text"], "annotations": []}
+            given = {name: part[name] for name in ("annotations", "logprobs") if part.get(name)}
+            return {"type": "output_text", "text": part["text"], "annotations": [], **given}
         return {"type": "input_text", "text": part["text"]}
     match part:
         case {"type": "image_url", "image_url": {"url": url} as image}:
@@ -99,7 +147,7 @@ def to_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
             case "reasoning":
                 reply("content", "reasoning", "tool_calls")["reasoning"] = _reasoning(item)
             case "function_call" | "custom_tool_call":
-                function = {"name": item["name"], "arguments": _arguments(item)}
+                function = {"name": function_name(item), "arguments": _arguments(item)}
                 call = {"id": item["call_id"], "type": "function", "function": function}
                 reply().setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
@@ -136,7 +184,8 @@ def chat_content(parts: str | Sequence[Mapping[str, Any]]) -> str | list[Mapping
 
 def _chat_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
     if part.get("type") == "input_image" and isinstance(part.get("image_url"), str):
-        return {"type": "image_url", "image_url": {"url": part["image_url"], "detail": part["detail"]}}
+        image = {"url": part["image_url"], "detail": part.get("detail") or "auto"}
+        return {"type": "image_url", "image_url": image}
     return {"type": "text", "text": part["text"]} if _is_text(part) else part
 
 
@@ -148,9 +197,12 @@ def with_plain_text(item: Item) -> Item:
     return item
 
 
-def without_built_in_calls(items: Iterable[Item]) -> list[Item]:
-    """vLLM reports these calls in a response, but cannot read them back. The answer holds what they found."""
-    return [item for item in items if item["type"] not in _BUILT_IN_CALLS]
+def for_a_prompt(items: Iterable[Item]) -> list[Item]:
+    """vLLM reports built-in calls, but cannot read them back; the answer holds what they found.
+
+    Nor is there a message for `additional_tools`, which join the request's own.
+    """
+    return [item for item in items if item["type"] not in _NO_MESSAGE]
 
 
 def joined(items: Iterable[Item]) -> list[Item]:

@@ -1,17 +1,33 @@
 """OpenAI's Conversations API."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
 
 from fastapi import APIRouter
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from turnstile.api.routes.dependencies import Owner, TheClaim, TheMediaFault, TheSessions
+from turnstile.api.inputs import opened
+from turnstile.api.routes.dependencies import Owner, TheClaim, TheKeys, TheMediaFault, TheSessions
+from turnstile.api.routes.new_items import (  # noqa: F401 - The first release had these names here.
+    CallItem,
+    CallOutputItem,
+    Content,
+    ImagePart,
+    MessageItem,
+    NewItem,
+    ReasoningItem,
+    TextPart,
+)
 from turnstile.api.routes.pages import Page, index_of, listing
 from turnstile.api.routes.usable import check_usable
 from turnstile.model import MediaFault, no_fault
 from turnstile.sessions.entries import items_of
+from turnstile.sessions.holders import held
 from turnstile.sessions.items import Item, normalised
+from turnstile.sessions.references import resolved
+from turnstile.sessions.resent import originals
+from turnstile.sessions.sealing import NO_KEYS, Keys
+from turnstile.sessions.sessions import Sessions
 
 router = APIRouter(prefix="/v1/conversations", tags=["conversations"])
 
@@ -19,60 +35,6 @@ _MAX_ITEMS = 100
 
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
-]
-
-
-class TextPart(BaseModel):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
-
-
-class ImagePart(BaseModel):
-    type: Literal["input_image"]
-    image_url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"
-
-
-Content = str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
-
-
-class _Item(BaseModel):
-    status: Literal["in_progress", "completed", "incomplete"] | None = None
-
-
-class MessageItem(_Item):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-
-class CallItem(_Item):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
-
-
-class CallOutputItem(_Item):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Content
-
-
-class ReasoningItem(_Item):
-    type: Literal["reasoning"]
-    summary: list[TextPart] = []
-    content: list[TextPart] | None = None
-
-
-def _typed(item: object) -> object:
-    return {**item, "type": item.get("type") or "message"} if isinstance(item, dict) else item
-
-
-NewItem = Annotated[
-    MessageItem | CallItem | CallOutputItem | ReasoningItem,
-    Field(discriminator="type"),
-    BeforeValidator(_typed),
 ]
 
 
@@ -89,10 +51,28 @@ class NewItems(BaseModel):
     items: Annotated[list[NewItem], Field(min_length=1, max_length=_MAX_ITEMS)]
 
 
-async def _stored(given: Iterable[BaseModel], media_fault: MediaFault) -> list[Item]:
-    items = [normalised(item.model_dump(), "items") for item in given]
-    await check_usable(items, media_fault)
-    return items
+class Fork(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # A misspelt `before` would otherwise copy everything.
+
+    before: str | None = Field(default=None, description="The id of the first item to leave out.")
+    metadata: Metadata | None = Field(default=None, description="By default, that of the original.")
+
+
+async def _stored(
+    given: Iterable[BaseModel],
+    history: Sequence[Item],
+    sessions: Sessions,
+    owner: str,
+    keys: Keys,
+    fault: MediaFault,
+) -> tuple[list[Item], list[Item]]:
+    """The items as they are to be listed, and those of them that the `history` does not have yet."""
+    items = [item.model_dump(by_alias=True, exclude_none=True) for item in given]
+    items = opened(await resolved(items, "items", sessions, owner, history), "items", keys, owner)
+    known = originals(items, history)
+    listed = [original or normalised(item, "items") for item, original in zip(items, known, strict=True)]
+    await check_usable(listed, fault)
+    return listed, [item for item, original in zip(listed, known, strict=True) if not original]
 
 
 @router.post("")
@@ -102,9 +82,10 @@ async def create_conversation(
     body: NewConversation | None = None,
     claim: TheClaim = None,
     media_fault: TheMediaFault = no_fault,
+    keys: TheKeys = NO_KEYS,
 ) -> Any:
     body = body or NewConversation()
-    items = await _stored(body.items or (), media_fault)
+    items, _ = await _stored(body.items or (), (), sessions, owner, keys, media_fault)
     return (await sessions.conversations.create(owner, body.metadata or {}, items, claim)).public
 
 
@@ -135,6 +116,21 @@ async def delete_conversation(conversation_id: str, sessions: TheSessions, owner
     return {"id": conversation_id, "object": "conversation.deleted", "deleted": True}
 
 
+@router.post("/{conversation_id}/fork")
+async def fork_conversation(
+    conversation_id: str,
+    sessions: TheSessions,
+    owner: Owner,
+    body: Fork | None = None,
+    claim: TheClaim = None,
+) -> Any:
+    """A new conversation with this one's items, or with those before one of them."""
+    body = body or Fork()
+    return (
+        await sessions.conversations.fork(owner, conversation_id, body.before, body.metadata, claim)
+    ).public
+
+
 @router.post("/{conversation_id}/items")
 async def create_items(
     conversation_id: str,
@@ -143,11 +139,15 @@ async def create_items(
     owner: Owner,
     claim: TheClaim = None,
     media_fault: TheMediaFault = no_fault,
+    keys: TheKeys = NO_KEYS,
 ) -> Any:
-    items = await _stored(body.items, media_fault)
-    added = listing(items)
+    history = items_of((await sessions.conversations.load(owner, conversation_id)).entries)
+    listed, new = await _stored(body.items, history, sessions, owner, keys, media_fault)
+    stored = {item["id"]: own for item, own in zip(new, held(new, conversation_id), strict=True)}
+    added = listing([stored.get(item["id"], item) for item in listed])
     recorded = (claim, {"body": added}) if claim else None
-    await sessions.conversations.add_items(owner, conversation_id, items, recorded)
+    if stored or recorded:
+        await sessions.conversations.add_items(owner, conversation_id, list(stored.values()), recorded)
     return added
 
 

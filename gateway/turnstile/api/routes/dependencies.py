@@ -9,6 +9,7 @@ from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
 from turnstile.model import MediaFault
 from turnstile.sessions.repeats import CLAIM, Claim
+from turnstile.sessions.sealing import Keys
 from turnstile.sessions.session import Sessions
 
 
@@ -39,6 +40,11 @@ async def _media_fault(gateway: TheGateway) -> MediaFault:
     return gateway.model.media_fault
 
 
+async def _keys(gateway: TheGateway) -> Keys:
+    return gateway.keys
+
+
+TheKeys = Annotated[Keys, Depends(_keys)]
 TheMediaFault = Annotated[MediaFault, Depends(_media_fault)]
 TheClaim = Annotated[Claim | None, Depends(_claim)]
 Owner = Annotated[str, Depends(_owner)]

@@ -1,0 +1,50 @@
+"""vLLM's responses, items and events, as the client is to get them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_serializer
+from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
+
+from turnstile.api.open_responses import conforming_event, conforming_response
+from turnstile.inflight.turn import Turn
+from turnstile.sessions.holders import held_id
+
+
+class _Response(ResponsesResponse):
+    @model_serializer(mode="wrap")
+    def _conform(self, serialize: Callable[[Any], Any]) -> Any:
+        return conforming_response(serialize(self))
+
+
+class _Event(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    @model_serializer(mode="wrap")
+    def _conform(self, serialize: Callable[[Any], Any]) -> Any:
+        return conforming_event(serialize(self))
+
+
+def outgoing_response(response: ResponsesResponse) -> ResponsesResponse:
+    return response if isinstance(response, _Response) else _Response.model_construct(**dict(response))
+
+
+def outgoing_event(turn: Turn, event: Any) -> Any:
+    """A delta is left in vLLM's own class, which is quicker to write."""
+    fields = vars(event)
+    if "item_id" in fields:
+        event.item_id = held_id(event.item_id, turn.holder)
+    elif "item" in fields:
+        complete_item(turn, event.item)
+    elif "response" in fields:
+        return _Event(**dict(event) | {"response": outgoing_response(event.response)})
+    return event if "delta" in fields and not fields.get("logprobs") else _Event(**dict(event))
+
+
+def complete_item(turn: Turn, item: Any) -> None:
+    """In place, because a stream's last response holds the very items of its events."""
+    item.id = held_id(item.id, turn.holder)
+    if item.type == "reasoning":
+        item.status = item.status or "completed"
+        if turn.seal and item.content and not item.encrypted_content:
+            item.encrypted_content = turn.seal.sealed("".join(part.text for part in item.content))
