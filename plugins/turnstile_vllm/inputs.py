@@ -24,7 +24,7 @@ def as_input(items: Iterable[Item], *, harmony: bool) -> Any:
 
 def read_whole(resent: Iterable[Any], *, harmony: bool) -> list[Any]:
     """A request's own items. Those that vLLM reads rightly, which is nearly all, stay the same objects."""
-    items = []
+    items: list[Any] = []
     for item in resent:
         fields = vars(item) if isinstance(item, BaseModel) else _with_lists(item)
         if fields.get("type") not in BUILT_IN_CALLS:

@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.apis import PATHS, ask, assistant, ended, events_of, post, request_body, user
 from tests.support.checkpoint import prompt_ids, tokenizer
-from tests.support.trajectories import Episode, sampled_in
 from tests.support.inside import POISON
 from tests.support.live import Running
 from tests.support.processes import eventually
@@ -17,6 +16,7 @@ from tests.support.script import ids, say
 from tests.support.server import KEY, NAME
 from tests.support.sockets import raw_request
 from tests.support.stock import side_by_side
+from tests.support.trajectories import Episode, sampled_in
 
 CONNECTOR = {
     "kv_connector": "Connector",

@@ -10,11 +10,11 @@ import openai
 import pytest
 
 from tests.support.apis import PATHS, ask, assistant, post, request_body, user
-from tests.support.trajectories import Episode, sampled_in
 from tests.support.live import ENDLESS, Running
 from tests.support.prompts import END, EOS, SAMPLED, TOOLS, next_turn, prompt_for
 from tests.support.script import ids, say, spelled
 from tests.support.server import KEY, NAME, OTHER_KEY
+from tests.support.trajectories import Episode, sampled_in
 
 HELLO = spelled("Hello")
 """The tokenizer would give other ids for this text."""

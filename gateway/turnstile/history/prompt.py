@@ -174,5 +174,5 @@ async def _extend(
         prefix = sample.kept if policy.stop_words is StopWords.KEEP else sample.shown
         extended = await sampled.extend(template, ids[: prefix.tokens], prefix.rest + after, profile)
         base = Base(known.names[key], note, prefix.tokens)
-        return Prompt(messages, extended, obstacle, sample.dropped, note.dropped_steps, base)
+        return Prompt(messages, None, extended, obstacle, sample.dropped, note.dropped_steps, base)
     return Prompt(messages, fallback=obstacle)

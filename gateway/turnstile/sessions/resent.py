@@ -18,7 +18,8 @@ def originals(given: Sequence[Item], history: Sequence[Item]) -> list[Item | Non
     declared = [item for item in history if item["type"] == "additional_tools"]
     places = {id(item): place for place, item in enumerate(history)}
     # Some clients number their calls afresh in each reply, so a `call_id` names only a call that is waiting.
-    waiting, results = _calls_in(history), {}
+    waiting = _calls_in(history)
+    results: dict[str | None, Item | None] = {}
     for index, item in enumerate(given):
         call_id = item.get("call_id")
         if item.get("type") == "additional_tools":
