@@ -28,6 +28,7 @@ from turnstile.cli.store.connection import Connection
 from turnstile.errors import NotFound, Unavailable
 from turnstile.history.notes import Note, Sample
 from turnstile.sessions.items import from_messages, to_messages
+from turnstile.sessions.sealing import Keys
 from turnstile.sessions.session import Session, Storage
 from turnstile.sessions.sessions import Sessions
 from turnstile.sessions.stores import Change, open_store, sqlite
@@ -461,6 +462,17 @@ def test_a_conversation_that_is_kept_gets_no_responses_of_another_version(comman
     before = dump(destination).keys()
     assert "Skipped 1 conversation, 2 responses" in command("copy", source, destination).err
     assert not [name for name in dump(destination).keys() - before if name.startswith("response")]
+
+
+def test_a_copy_adds_the_key_for_encrypted_reasoning_to_the_destinations_own(command, new_store):
+    async def keys_of(sessions):
+        await (keys := Keys(())).read(sessions.store)
+        return keys
+
+    source, destination = new_store("sqlite"), new_store("sqlite")
+    sealed = [on(url, keys_of).seal_for("owner").sealed("Plan.") for url in (source, destination)]
+    command("copy", source, destination)
+    assert [on(destination, keys_of).opened(each, "owner") for each in sealed] == ["Plan."] * 2
 
 
 def test_restored_conversations_are_listed_beside_newer_ones(command, new_store):

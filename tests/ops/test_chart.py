@@ -46,6 +46,7 @@ def test_each_example_passes_helms_lint(example):
         ({"apiKeys": {"existingSecret": "a", "rotatedKeys": "api-key"}}, "also in apiKeys.keys"),
         ({"apiKeys": {"existingSecret": "a", "rotatedKeys": '{"new": "old"}'}}, "/apiKeys/rotatedKeys"),
         ({"settings": {"rotated_keys": {"new": "old"}}}, "Set apiKeys.rotatedKeys instead"),
+        ({"settings": {"encryption_keys": ["k" * 32]}}, "from a Secret, with envFrom"),
         ({"settings": {"commit_time": 90}}, "Set commitSeconds instead"),
         ({"monitoring": {"alerts": {"storeCapacity": "200GB"}}}, "/monitoring/alerts/storeCapacity"),
         ({"httpRoute": {"enabled": True}}, "set httpRoute.parentRefs"),

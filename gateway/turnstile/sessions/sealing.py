@@ -2,7 +2,8 @@
 
 The key is the operator's, or else a random one that the replicas share through the store:
 
-    sealing    key
+    sealing    key      the one that seals
+               key:N    each that opens. `turnstile store copy` adds those of another store.
 """
 
 import asyncio
@@ -61,12 +62,14 @@ class Keys:
 
     async def read(self, store: Store) -> None:
         """The first replica makes the key. If the store has lost it, one that knows it puts it back."""
-        place, self._is_due = (_FOLDER, "key"), not self._keys
+        self._is_due = not self._keys
         with suppress(Unavailable):
-            while (key := (await store.read([place]))[0]) is None:
-                put = {"key": self._keys[0] if self._keys else secrets.token_hex(32).encode()}
-                await store.write([Change(_FOLDER, put=put, ttl=_TTL, essential=True)], {place: None})
-            self._keys, self._is_due = [key, *(older for older in self._keys if older != key)], False
+            while "key" not in (held := await store.read_folder(_FOLDER)):
+                keys = self._keys or [secrets.token_hex(32).encode()]
+                put = {"key": keys[0]} | {f"key:{secrets.token_hex(8)}": key for key in keys}
+                change = Change(_FOLDER, put=put, ttl=_TTL, essential=True)
+                await store.write([change], {(_FOLDER, "key"): None})
+            self._keys, self._is_due = list(dict.fromkeys([held["key"], *held.values(), *self._keys])), False
 
     async def follow(self, store: Store) -> None:
         while True:

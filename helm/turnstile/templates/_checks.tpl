@@ -52,6 +52,9 @@
     {{- fail (printf "Set %s instead of settings.%s." $value $key) -}}
   {{- end -}}
 {{- end -}}
+{{- if hasKey .settings "encryption_keys" -}}
+  {{- fail "Give TURNSTILE_ENCRYPTION_KEYS from a Secret, with envFrom, instead of settings.encryption_keys." -}}
+{{- end -}}
 {{- range $name, $value := dict "TURNSTILE_STORE" "store" "TURNSTILE_DRAIN_TIME" "drainSeconds" "TURNSTILE_COMMIT_TIME" "commitSeconds" "TURNSTILE_ROTATED_KEYS" "apiKeys.rotatedKeys" "TURNSTILE_CONFIG" "settings" "VLLM_API_KEY" "apiKeys" "HF_TOKEN" "huggingFaceToken" -}}
   {{- if hasKey $.Values.env $name -}}
     {{- fail (printf "Set %s instead of env.%s." $value $name) -}}

@@ -12,7 +12,7 @@ OLD, NEW = "o" * 32, "n" * 32
 
 
 class Down:
-    async def read(self, places):
+    async def read_folder(self, folder):
         raise Unavailable("It is down.")
 
 

@@ -23,8 +23,8 @@ from turnstile.sessions.stores.base import SLACK
 _BATCH_FOLDERS = 200
 _BATCH_BYTES = 2**20
 
-_SHARED = ("family", "listing")
-"""These hold values of several responses or conversations, so they are merged."""
+_SHARED = ("family", "listing", "sealing")
+"""These hold values of several responses, conversations or stores, so they are merged."""
 
 _WITNESSES = {"conversation": ("head",), "response": ("response", "gap"), "trajectory": ("head",)}
 """A few values that show whether such a folder is there, and whether it has changed."""
