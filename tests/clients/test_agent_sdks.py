@@ -116,13 +116,14 @@ def assert_kept(question, seen, made, second_prompt):
     assert made.startswith(kept)
 
 
-@pytest.mark.parametrize("app", [pydantic_ai, ai_sdk])
-def test_stop_frees_the_engine_and_the_chat_goes_on_from_the_half_reply(tuned, app, question):
-    assert_kept(question, *stop_and_go_on(tuned, app, question))
+@pytest.mark.parametrize(("app", "options"), [(pydantic_ai, {}), (ai_sdk, {"store": False})])
+def test_stop_frees_the_engine_and_the_chat_goes_on_from_the_half_reply(tuned, app, options, question):
+    assert_kept(question, *stop_and_go_on(tuned, app, question, **options))
 
 
-def test_stop_frees_the_engine_and_a_session_of_the_agents_sdk_keeps_only_the_question(tuned, question):
-    *_, second_prompt = stop_and_go_on(tuned, agents_sdk, question)
+@pytest.mark.parametrize("app", [agents_sdk, ai_sdk])
+def test_or_from_the_question_if_the_sdk_does_not_resend_that_half(tuned, app, question):
+    *_, second_prompt = stop_and_go_on(tuned, app, question)
     assert second_prompt == prompt(question, NEXT_QUESTION)
 
 

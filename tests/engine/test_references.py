@@ -1,10 +1,11 @@
 """Earlier output that a client sends back by reference, or encrypted."""
 
+import json
 from uuid import uuid4
 
 import pytest
 
-from tests.support.apis import ask, assistant, post, user
+from tests.support.apis import ask, assistant, post, request_body, user
 from tests.support.items import (
     SHOWN,
     calling,
@@ -98,6 +99,19 @@ def test_only_its_owner_can_refer_to_an_item_and_only_while_it_is_stored(server)
     server.openai().conversations.items.delete(items[0]["id"], conversation_id=conversation)
     server.openai().responses.delete(response["id"])
     assert [refusals(item) for item in (*items, *unstored["output"], {"id": "msg_1"})] == [expected] * 4
+
+
+@pytest.mark.parametrize(("on_disconnect", "shown"), [("keep", True), ("discard", False)])
+def test_a_chat_goes_on_after_referring_to_a_reply_that_it_hung_up_on(server, on_disconnect, shown):
+    script, fields = say("Half", step_ms=20), {"on_disconnect": on_disconnect, "stream": True}
+    with server.http.stream(
+        "POST", "/v1/responses", json=request_body("responses", script, **fields)
+    ) as sent:
+        events = (json.loads(line[6:]) for line in sent.iter_lines() if line.startswith("data: "))
+        deltas = (event for event in events if "delta" in event)
+        items = [user("Q"), {"type": "item_reference", "id": next(deltas)["item_id"]}, user("R")]
+    assert (prompt_text(server, items) != prompt_text(server, items[::2])) == shown
+    assert post(server, "responses", say(), messages=items, headers=OTHER).status_code == 404
 
 
 def test_references_cannot_take_a_request_past_the_limit_on_bodies(server):

@@ -564,6 +564,8 @@ class Turn:
                     logger.error("Request %.200r ended with neither a commit nor an error.", self.id)
                     await self.fail()
                 await self.session.close()
+                if self._state is _State.DISCARDED and self.response:
+                    await self.session.discard(self.response["id"])
             if self._recording:
                 await self._recording.close(self.id)
 

@@ -1,14 +1,18 @@
 """Replacing each `item_reference` with the stored item that it names."""
 
-from collections.abc import Collection, Iterable, Sequence
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
 from turnstile.errors import NotFound, Refusal, StoreFull
 from turnstile.sessions.codec import decode, encode
+from turnstile.sessions.discards import mark_of
 from turnstile.sessions.entries import Entry, items_of
 from turnstile.sessions.families import Link
+from turnstile.sessions.hangups import BEFORE_A_REFUSAL, wait_for_kept_turn
 from turnstile.sessions.holders import holder_of
 from turnstile.sessions.items import Item
 from turnstile.sessions.renewal import renew
@@ -17,6 +21,8 @@ from turnstile.sessions.sessions import Sessions
 
 _BATCH = 64
 """How many responses to read at once, so that other requests run in between."""
+_PAUSES = (0.0, 0.05, 0.1, 0.2, 0.4)
+"""Between the looks for a reply whose hang-up this request may have overtaken."""
 
 
 def referred_to(item: object) -> str | None:
@@ -32,69 +38,110 @@ def referred_to(item: object) -> str | None:
 async def resolved(
     given: Sequence[Any], field: str, sessions: Sessions, owner: str, at_hand: Iterable[Item] = ()
 ) -> list[Any]:
-    """`at_hand` is the history that the items are to follow, in which any item can be found."""
-    ids = list(map(referred_to, given))
-    found = _among(at_hand, wanted := set(filter(None, ids)))
-    holders = list({holder_of(item_id) for item_id in wanted - found.keys()} - {None})
-    for start in range(0, len(holders), _BATCH):
-        batch: list[Any] = holders[start : start + _BATCH]
-        found |= await _in_responses(batch, wanted - found.keys(), sessions, owner)
+    """`at_hand` is the history that the items are to follow, in which any item can be found.
 
-    size, limit = 0, sessions.settings.max_body_size
-    for index, item_id in enumerate(ids):
+    A reference to an item of a discarded reply is left out, as that reply is from every history.
+    """
+    ids = list(map(referred_to, given))
+    search = _Search(filter(None, ids), field, sessions, owner)
+    search.among(at_hand)
+    await search.in_the_store()
+    items = []
+    for index, (item, item_id) in enumerate(zip(given, ids, strict=True)):
         if item_id is None:
-            continue
-        if item_id not in found and (holder := holder_of(item_id)):
-            found |= await _in_conversation(holder, wanted, sessions, owner)
-        if item_id not in found:
+            items.append(item)
+        elif item_id in search.found:
+            items.append(search.found[item_id])
+        elif holder_of(item_id) not in search.discarded:
             raise Refusal(
-                f"`{field}[{index}]` refers to no stored item. A reply is not stored with `store: false`, "
-                'nor if its client hung up, unless `on_disconnect` is "keep".',
+                f"`{field}[{index}]` refers to no stored item. It may have been deleted, have expired, or "
+                "come from a request with `store: false`.",
                 field,
                 HTTPStatus.NOT_FOUND,
             )
-        if (size := size + len(encode(found[item_id]))) > limit:
+    return items
+
+
+class _Search:
+    """It renews what it reads, so that a chat which only refers to its past does not lose it."""
+
+    def __init__(self, ids: Iterable[str], field: str, sessions: Sessions, owner: str) -> None:
+        self.found: dict[str, Item] = {}
+        self.discarded: set[str] = set()
+        self._missing = Counter(ids)
+        self._field, self._sessions, self._owner = field, sessions, owner
+        self._seen: set[str] = set()
+        """The holders that exist."""
+        self._size = 0
+
+    @property
+    def _holders(self) -> list[str]:
+        """Of the items that are missing, in the request's order."""
+        return list(dict.fromkeys(filter(None, map(holder_of, self._missing))))
+
+    def among(self, items: Iterable[Item]) -> None:
+        for item in items:
+            if times := self._missing.pop(item["id"], 0):
+                self.found[item["id"]] = item
+                self._size += times * len(encode(item))
+        if self._size > (limit := self._sessions.settings.max_body_size):
+            field = self._field
             raise Refusal(f"`{field}` refers to more than this server's limit of {limit:d} bytes.", field)
-    return [item if item_id is None else found[item_id] for item, item_id in zip(given, ids, strict=True)]
 
+    async def in_the_store(self) -> None:
+        holders = self._holders
+        for start in range(0, len(holders), _BATCH):
+            await self._in_responses(holders[start : start + _BATCH])
+        for holder in self._holders:
+            if holder not in self._seen and not (
+                await self._in_conversation(holder) or await self._in_a_reply_that_is_ending(holder)
+            ):
+                return  # The request will be refused.
 
-def _among(items: Iterable[Item], wanted: Collection[str]) -> dict[str, Item]:
-    return {item["id"]: item for item in items if item["id"] in wanted}
+    async def _in_responses(self, response_ids: Sequence[str]) -> None:
+        """Most references are to output. Input may be a whole chat, so it is read only if need be."""
+        store, responses = self._sessions.store, self._sessions.responses
+        folders = {each: responses.folder(self._owner, each) for each in response_ids}
+        places = [
+            place
+            for each, folder in folders.items()
+            for place in ((folder, "response"), (folder, "link"), mark_of(self._owner, each))
+        ]
+        values, in_use = await store.read(places), []
+        for each, stored, link, mark in zip(folders, values[::3], values[1::3], values[2::3], strict=True):
+            if stored and link and (response := decode(stored))["status"] not in RUNNING:
+                self.among(response["output"])
+                self._seen.add(each)
+                if not Link(**decode(link)).follows_others:  # Which it must not outlive.
+                    in_use.append(folders[each])
+            elif mark:
+                self.discarded.add(each)
+                self._seen.add(each)
+                in_use.append(mark_of(self._owner, each)[0])
+        if rest := (folders.keys() & self._holders & self._seen) - self.discarded:
+            for turn in filter(None, await store.read([(folders[each], "turn") for each in rest])):
+                self.among(Entry.decode(turn, None).items)
+        with suppress(StoreFull):
+            await renew(store, in_use, self._sessions.settings.store_ttl)
 
+    async def _in_conversation(self, conversation_id: str) -> bool:
+        conversations = self._sessions.conversations
+        try:
+            conversation = await conversations.load(self._owner, conversation_id)
+        except NotFound:
+            return False
+        self.among(items_of(conversation.entries))
+        with suppress(StoreFull):
+            await self._sessions.store.write(conversations.renewing(conversation))
+        return True
 
-async def _in_responses(
-    response_ids: Sequence[str], wanted: set[str], sessions: Sessions, owner: str
-) -> dict[str, Item]:
-    """Most references are to output. Input may be a whole chat, so it is read only if need be."""
-    folders = [sessions.responses.folder(owner, response_id) for response_id in response_ids]
-    values = await sessions.store.read([(at, name) for at in folders for name in ("response", "link")])
-    found: dict[str, Item] = {}
-    held, in_use = {}, []
-    for response_id, folder, stored, link in zip(
-        response_ids, folders, values[::2], values[1::2], strict=True
-    ):
-        if stored and link and (response := decode(stored))["status"] not in RUNNING:
-            found |= _among(response["output"], wanted)
-            held[response_id] = folder
-            if not Link(**decode(link)).follows_others:  # Which it must not outlive.
-                in_use.append(folder)
-    if rest := {holder_of(item_id) for item_id in wanted - found.keys()} & held.keys():
-        for turn in filter(
-            None, await sessions.store.read([(held[at], "turn") for at in held if at in rest])
-        ):
-            found = _among(Entry.decode(turn, None).items, wanted) | found
-    with suppress(StoreFull):
-        await renew(sessions.store, in_use, sessions.settings.store_ttl)
-    return found
-
-
-async def _in_conversation(
-    conversation_id: str, wanted: set[str], sessions: Sessions, owner: str
-) -> dict[str, Item]:
-    try:
-        conversation = await sessions.conversations.load(owner, conversation_id)
-    except NotFound:
-        return {}
-    with suppress(StoreFull):
-        await sessions.store.write(sessions.conversations.renewing(conversation))
-    return _among(items_of(conversation.entries), wanted)
+    async def _in_a_reply_that_is_ending(self, response_id: str) -> bool:
+        responses = self._sessions.responses
+        lease = responses.lease(responses.folder(self._owner, response_id))
+        await wait_for_kept_turn(lease, BEFORE_A_REFUSAL, self._sessions.settings.commit_time)
+        for pause in _PAUSES:
+            await asyncio.sleep(pause)
+            await self._in_responses([response_id])
+            if response_id in self._seen:
+                return True
+        return False

@@ -9,6 +9,7 @@ from turnstile.errors import Refusal
 from turnstile.sessions.background import Background
 from turnstile.sessions.commit import Commit, Noted
 from turnstile.sessions.continuation import Continuation, empty_reply
+from turnstile.sessions.discards import mark_discarded
 from turnstile.sessions.entries import Entry, check_size, items_of
 from turnstile.sessions.events import EventLog
 from turnstile.sessions.hangups import HUNG_UP, KEPT
@@ -132,6 +133,12 @@ class Session:
         """Let whoever polls an announced response learn why it failed."""
         if self._background:
             await self._background.fail(response)
+
+    async def discard(self, response_id: str) -> None:
+        """Let the client go on with a chat in which it has seen some of this response."""
+        if self.storage.store and not (self.storage.conversation or self._background):
+            sessions = self._sessions
+            await mark_discarded(sessions.store, self._past.owner, response_id, sessions.settings.store_ttl)
 
     async def commit(
         self,
