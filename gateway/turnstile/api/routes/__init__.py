@@ -1,5 +1,7 @@
 """Turnstile's own routes."""
 
-from turnstile.api.routes import conversations, requests, responses, status, trajectories
+from turnstile.api.routes import conversations, requests, responses, status, trajectories, unoffered
 
-ROUTERS = (status.router, requests.router, conversations.router, responses.router, trajectories.router)
+ROUTERS = tuple(
+    module.router for module in (status, requests, conversations, responses, trajectories, unoffered)
+)
