@@ -7,6 +7,7 @@ import json
 from uuid import uuid4
 
 import pytest
+from websockets import InvalidStatus
 
 from tests.clients.apps import FOUND, INSTRUCTIONS, Chat, agents_sdk, ai_sdk, pydantic_ai, pydantic_ai_agent
 from tests.support.checkpoint import tokenizer
@@ -92,6 +93,30 @@ def test_so_it_does_with_the_default_history_policy_and_no_reasoning_parser(serv
 def test_so_it_does_when_nothing_is_stored(tuned, app, option, question, stream):
     replies = play(tuned, app, tool_loop(question), stream=stream, options={option: False})
     assert replies == ["A way over.", "Walkers."]
+
+
+@pytest.mark.parametrize(
+    ("app", "option"), [(agents_sdk, "conversation_id"), (pydantic_ai, "openai_conversation_id")]
+)
+def test_so_it_does_on_a_stored_conversation(tuned, app, option, question):
+    options = {option: tuned.openai().conversations.create().id}
+    assert play(tuned, app, tool_loop(question), options=options) == ["A way over.", "Walkers."]
+
+
+def test_where_the_ai_sdk_resends_the_question_and_results_with_each_step(tuned, question):
+    dialogue, options = tool_loop(question), {"conversation": tuned.openai().conversations.create().id}
+    with tuned.cued({question[1]: (scripts := scripts_for(dialogue))}):
+        ai_sdk(Chat(f"{tuned.url}/v1", [question[1]], options=options))
+    assert prompts_given(tuned, scripts) == prompts_for(dialogue)
+
+
+def test_what_is_not_offered_says_so(server):
+    compact = server.http.post("/v1/responses/compact", json={"input": "Hello"})
+    assert (compact.status_code, "truncation" in compact.json()["error"]["message"]) == (405, True)
+    with pytest.raises(InvalidStatus) as refused, server.openai().responses.connect():
+        pass
+    answer = refused.value.response
+    assert (answer.status_code, b"no WebSocket mode" in answer.body) == (426, True)
 
 
 def stop_and_go_on(server, app, question, **options):

@@ -98,7 +98,7 @@ def test_only_its_owner_can_refer_to_an_item_and_only_while_it_is_stored(server)
     assert [refusals(item, OTHER) for item in items] == [expected] * 2
     server.openai().conversations.items.delete(items[0]["id"], conversation_id=conversation)
     server.openai().responses.delete(response["id"])
-    assert [refusals(item) for item in (*items, *unstored["output"], {"id": "msg_1"})] == [expected] * 4
+    assert [refusals(item) for item in (*items, *unstored["output"], {"id": ""})] == [expected] * 4
 
 
 @pytest.mark.parametrize(("on_disconnect", "shown"), [("keep", True), ("discard", False)])

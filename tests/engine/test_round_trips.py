@@ -187,6 +187,14 @@ def test_a_call_id_that_is_used_again_after_its_result_is_a_new_call(server):
     assert (prompt.count('"look"'), prompt.count("Found.")) == (3, 3)
 
 
+def test_a_question_that_is_asked_again_after_the_result_is_a_new_one(server):
+    call = {"type": "function_call", "call_id": "call_1", "name": "look", "arguments": "{}"}
+    conversation = new_conversation(server, user("Why?"), call)
+    prompt = prompt_text(server, [user("Why?"), result_of(call), user("Why?")], conversation=conversation)
+    assert [part.count("Why?") for part in prompt.split("Found.")] == [1, 1]
+    assert prompt_text(server, [user("Why?")], conversation=conversation).count("Why?") == 3
+
+
 @pytest.mark.parametrize("kind", ["additional_tools", "tool_search_output"])
 def test_a_tool_that_an_earlier_item_gave_can_be_called_on_a_chained_turn(server, kind):
     search = {"type": "tool_search_call", "call_id": "c", "arguments": {}}

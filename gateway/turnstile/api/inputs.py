@@ -22,7 +22,7 @@ async def fill_in(body: dict[str, Any], turn: Turn, gateway: Gateway) -> bool:
     if isinstance(given, str) and declaring:
         given = [{"role": "user", "content": given}]
     if isinstance(given, list):
-        if any(map(referred_to, given)):
+        if any(referred_to(item) is not None for item in given):
             if gateway.sessions is None:
                 raise Refusal("An `item_reference` needs a store, and this server runs without one.", "input")
             given = await resolved(given, "input", gateway.sessions, turn.owner or "", history)

@@ -126,6 +126,7 @@ class _Search:
 
     async def _in_conversation(self, conversation_id: str) -> bool:
         conversations = self._sessions.conversations
+        await conversations.wait_for_kept_turn(self._owner, conversation_id)
         try:
             conversation = await conversations.load(self._owner, conversation_id)
         except NotFound:

@@ -1,12 +1,14 @@
 """Telling which of a request's items the stored history has already.
 
-Clients often send a stored call again along with its result. In the prompt it must stand once.
+Clients often send a stored call again along with its result. Vercel's AI SDK sends the question and the
+earlier results again with each step. In the prompt, each must stand once.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from turnstile.history.messages import text_of
-from turnstile.sessions.items import CALLS, RESULTS, Item, function_name, is_reply
+from turnstile.sessions.items import CALLS, RESULTS, Item, function_name, is_reply, normalised
 
 
 def originals(given: Sequence[Item], history: Sequence[Item]) -> list[Item | None]:
@@ -15,26 +17,8 @@ def originals(given: Sequence[Item], history: Sequence[Item]) -> list[Item | Non
         return [None] * len(given)
     by_id = {item["id"]: item for item in history}
     found = [_unless_edited(item, by_id.get(str(item.get("id")))) for item in given]
-    declared = [item for item in history if item["type"] == "additional_tools"]
-    places = {id(item): place for place, item in enumerate(history)}
-    # Some clients number their calls afresh in each reply, so a `call_id` names only a call that is waiting.
-    waiting = _calls_in(history)
-    results: dict[str | None, Item | None] = {}
-    for index, item in enumerate(given):
-        call_id = item.get("call_id")
-        if item.get("type") == "additional_tools":
-            if declared and declared[-1].get("tools") == item.get("tools"):
-                found[index] = declared[-1]
-            declared.append(found[index] or item)
-        elif item.get("type") in RESULTS:
-            waiting.pop(call_id, None)
-            if (result := results.pop(call_id, None)) and result.get("output") == item.get("output"):
-                found[index] = result
-        elif item.get("type") in CALLS and (call := found[index] or _same_call(item, waiting.get(call_id))):
-            found[index], place = call, places[id(call)]
-            results[call_id] = _result_of(call, history[place:])
-            for ours, theirs in _back_through_a_reply(given, index, history, place):
-                found[ours] = found[ours] or theirs
+    for index, original in (*_declared_again(given, history), *_steps_again(given, history, found)):
+        found[index] = found[index] or original
     return found
 
 
@@ -49,8 +33,41 @@ def _unless_edited(item: Item, stored: Item | None) -> Item | None:
     return stored if stored["type"] != "message" or text_of(stored) == text_of(item) else None
 
 
-def _calls_in(history: Iterable[Item]) -> dict[str | None, Item]:
-    """Those that have no result yet."""
+def _declared_again(given: Sequence[Item], history: Sequence[Item]) -> Iterable[tuple[int, Item]]:
+    latest = next((item for item in reversed(history) if item["type"] == "additional_tools"), None)
+    for index, item in enumerate(given):
+        if latest and item.get("type") == "additional_tools":
+            if latest.get("tools") != item.get("tools"):
+                return
+            yield index, latest
+
+
+def _steps_again(
+    given: Sequence[Item], history: Sequence[Item], by_id: Sequence[Item | None]
+) -> Iterable[tuple[int, Item]]:
+    """Some clients number their calls afresh in each reply, so a `call_id` names only a call that waits."""
+    waiting, (question, steps) = _waiting_calls(history), _last_turn(history)
+    places = {id(item): place for place, item in enumerate(history)}
+    results = {item.get("call_id"): item for item in steps if item["type"] in RESULTS}
+    for index, item in enumerate(given):
+        call_id = item.get("call_id")
+        if item.get("type") in CALLS:
+            results.pop(call_id, None)
+            if call := by_id[index] or _same_call(item, waiting.get(call_id)):
+                yield index, call
+                yield from _back_through_a_reply(given, index, history, places[id(call)])
+                if result := _result_of(call, history[places[id(call)] :]):
+                    results[call_id] = result
+        elif item.get("type") in RESULTS:
+            result, call = results.pop(call_id, None), waiting.pop(call_id, None)
+            if call:  # Between a call and its result, the same question again is no new one.
+                yield from _same_messages(given[:index], question)
+                question = ()
+            elif result and result.get("output") == item.get("output"):
+                yield index, result
+
+
+def _waiting_calls(history: Iterable[Item]) -> dict[str | None, Item]:
     waiting: dict[str | None, Item] = {}
     for item in history:
         if item["type"] in CALLS and item.get("call_id"):
@@ -58,6 +75,25 @@ def _calls_in(history: Iterable[Item]) -> dict[str | None, Item]:
         elif item["type"] in RESULTS:
             waiting.pop(item.get("call_id"), None)
     return waiting
+
+
+def _last_turn(history: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item]]:
+    """The messages that opened it, and the replies and results since."""
+
+    def is_step(item: Item) -> bool:
+        return is_reply(item) or item["type"] in RESULTS
+
+    steps = list(takewhile(is_step, reversed(history)))[::-1]
+    before = reversed(history[: len(history) - len(steps)])
+    return list(takewhile(lambda item: not is_step(item), before)), steps
+
+
+def _same_messages(given: Sequence[Item], stored: Sequence[Item]) -> Iterable[tuple[int, Item]]:
+    by_text = {(item.get("role"), text_of(item)): item for item in stored if item["type"] == "message"}
+    for index, item in enumerate(given if by_text else ()):
+        original = by_text.get((item["role"], text_of(item))) if "role" in item else None
+        if original and original["content"] == normalised(item, "input").get("content"):
+            yield index, original
 
 
 def _same_call(item: Item, stored: Item | None) -> Item | None:

@@ -58,6 +58,11 @@ class Fork(BaseModel):
     metadata: Metadata | None = Field(default=None, description="By default, that of the original.")
 
 
+async def _items(conversation_id: str, sessions: Sessions, owner: str) -> list[Item]:
+    await sessions.conversations.wait_for_kept_turn(owner, conversation_id)
+    return items_of((await sessions.conversations.load(owner, conversation_id)).entries)
+
+
 async def _stored(
     given: Iterable[BaseModel],
     history: Sequence[Item],
@@ -141,7 +146,7 @@ async def create_items(
     media_fault: TheMediaFault = no_fault,
     keys: TheKeys = NO_KEYS,
 ) -> Any:
-    history = items_of((await sessions.conversations.load(owner, conversation_id)).entries)
+    history = await _items(conversation_id, sessions, owner)
     listed, new = await _stored(body.items, history, sessions, owner, keys, media_fault)
     stored = {item["id"]: own for item, own in zip(new, held(new, conversation_id), strict=True)}
     added = listing([stored.get(item["id"], item) for item in listed])
@@ -153,14 +158,12 @@ async def create_items(
 
 @router.get("/{conversation_id}/items")
 async def list_items(conversation_id: str, page: Page, sessions: TheSessions, owner: Owner) -> Any:
-    await sessions.conversations.wait_for_kept_turn(owner, conversation_id)
-    conversation = await sessions.conversations.load(owner, conversation_id)
-    return page.of(items_of(conversation.entries))
+    return page.of(await _items(conversation_id, sessions, owner))
 
 
 @router.get("/{conversation_id}/items/{item_id}")
 async def retrieve_item(conversation_id: str, item_id: str, sessions: TheSessions, owner: Owner) -> Any:
-    items = items_of((await sessions.conversations.load(owner, conversation_id)).entries)
+    items = await _items(conversation_id, sessions, owner)
     return items[index_of(items, item_id)]
 
 
