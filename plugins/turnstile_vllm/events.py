@@ -13,8 +13,9 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from turnstile.api.errors import error_event
 from turnstile.errors import Failure, Refusal
 from turnstile.inflight.turn import Turn
+from turnstile.sessions.responses import failed
 from turnstile.stops.endings import Cause
-from turnstile_vllm.outgoing import complete_item, outgoing_event
+from turnstile_vllm.outgoing import complete_item, outgoing_event, outgoing_failure
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,10 @@ async def corrected(turn: Turn, events: Events, begin: Callable[[Any], None], is
         # vLLM would break the stream off with no last event.
         refusal = _as_refusal(turn, error)
         await turn.fail(refusal)
+        # Codex reads the cause only from the first of these, and OpenAI's SDKs raise only for the second.
+        if sent and turn.response:
+            yield outgoing_failure(failed(turn.response, refusal), sent)
+            sent += 1
         yield _error_event(refusal, sent)
 
 

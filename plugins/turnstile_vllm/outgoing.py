@@ -1,6 +1,6 @@
 """vLLM's responses, items and events, as the client is to get them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_serializer
@@ -39,6 +39,11 @@ def outgoing_event(turn: Turn, event: Any) -> Any:
     elif "response" in fields:
         return _Event(**dict(event) | {"response": outgoing_response(event.response)})
     return event if "delta" in fields and not fields.get("logprobs") else _Event(**dict(event))
+
+
+def outgoing_failure(response: Mapping[str, Any], number: int) -> Any:
+    """vLLM has no class for this event."""
+    return _Event.model_validate({"type": "response.failed", "sequence_number": number, "response": response})
 
 
 def complete_item(turn: Turn, item: Any) -> None:

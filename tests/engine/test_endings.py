@@ -339,9 +339,10 @@ def test_a_streamed_or_background_response_gives_the_cause_that_stock_gives_unst
     assert (refused.status_code, post(ours, "responses", say(), **fields).json()) == (400, refused.json())
 
     for background in (False, True):
-        *_, last = events_of(
+        *_, failed, last = events_of(
             post(ours, "responses", say(), stream=True, background=background, **fields).text
         )
+        assert (failed["type"], failed["response"]["error"]["message"]) == ("response.failed", cause)
         assert (last["type"], last["code"], last["message"]) == ("error", "invalid_request_error", cause)
 
     client, started = ours.openai(), post(ours, "responses", say(), background=True, **fields).json()["id"]
