@@ -173,6 +173,12 @@ async def _extend(
             return Prompt(messages, fallback=Fallback.TEMPLATE)
         prefix = sample.kept if policy.stop_words is StopWords.KEEP else sample.shown
         extended = await sampled.extend(template, ids[: prefix.tokens], prefix.rest + after, profile)
-        base = Base(known.names[key], note, prefix.tokens)
-        return Prompt(messages, None, extended, obstacle, sample.dropped, note.dropped_steps, base)
+        return Prompt(
+            messages,
+            ids=extended,
+            fallback=obstacle,
+            dropped=sample.dropped,
+            dropped_steps=note.dropped_steps,
+            base=Base(known.names[key], note, prefix.tokens),
+        )
     return Prompt(messages, fallback=obstacle)

@@ -37,41 +37,38 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import partial
 from typing import Any, Literal
 
 from turnstile import metrics
 from turnstile.apis import Api
-from turnstile.errors import Failure, Refusal, Unavailable
-from turnstile.history.messages import Message, has_media, text_of
-from turnstile.history.notes import Note, note_of
+from turnstile.errors import Failure, Refusal
+from turnstile.history.messages import Message, has_media
 from turnstile.history.policy import Fallback, Policy, Tokens
 from turnstile.history.profile import Profile
 from turnstile.history.prompt import Memory, Prompt, build, repair
 from turnstile.history.resuming import resume
-from turnstile.history.siblings import with_likeness
 from turnstile.history.template import Template
-from turnstile.history.transcript import loose_keys, reply_keys
 from turnstile.history.truncation import Shortened, Window
 from turnstile.inflight.engine import Choice, Engine, NoEngine
+from turnstile.inflight.noting import Noting
 from turnstile.inflight.options import Options, downgrade
 from turnstile.inflight.recording import Recording
+from turnstile.inflight.reports import Reports
 from turnstile.pacing import wait_in_line
 from turnstile.sessions.codec import folder_of
 from turnstile.sessions.commit import Noted
 from turnstile.sessions.continuation import Continuation, as_message, without_empty_replies
 from turnstile.sessions.holders import held
 from turnstile.sessions.items import Item, for_a_prompt, from_messages
-from turnstile.sessions.notebook import Notebook
 from turnstile.sessions.repeats import CLAIM, Result
 from turnstile.sessions.responses import failed
 from turnstile.sessions.sealing import Seal
 from turnstile.sessions.session import Session, Sessions
-from turnstile.stops.endings import ABORTS, Cause, Ending
+from turnstile.stops.endings import Cause, Ending
 from turnstile.stops.reply import Span
 
 logger = logging.getLogger(__name__)
@@ -144,16 +141,15 @@ class Turn:
 
     def __post_init__(self) -> None:
         self.history_fallback = self.options.policy.fallback
-        self._logged_fallback: Fallback | None = None
         self._state = _State.OPEN
         self._engine: Engine = NoEngine()
         self._deadline: asyncio.TimerHandle | None = None
         self._interrupt = asyncio.Event()
-        self._notebook: Notebook | None = None
+        self._noting: Noting | None = None
         self._recording: Recording | None = None
         self._announced = False
         self._finished = 0
-        self._reported: set[Cause] = set()
+        self._reports = Reports()
 
     @property
     def unfinished(self) -> list[Choice]:
@@ -200,6 +196,10 @@ class Turn:
         if self.is_recorded:  # Even if it was discarded.
             return not self.unfinished
         return self.options.storage.writes and self._state in (_State.CUT, _State.COMMITTING)
+
+    @property
+    def _name(self) -> str | None:
+        return self.id or self.request_id
 
     def _move(self, event: _Event) -> bool:
         """False if the event has come too late."""
@@ -270,10 +270,11 @@ class Turn:
             self.history_fallback = policy.fallback
         self.profile = profile
         self.transcript, repaired = repair(messages, profile)
+        notebook = None
         if policy.needs_notes:
             assert sessions is not None
             owner, private = self.owner or "", self.options.storage.private
-            self._notebook = notebook = (
+            notebook = (
                 self.session.notebook if self.session else sessions.notebook(owner=owner, private=private)
             )
             scope = folder_of("scope", owner, self.options.model)
@@ -289,6 +290,9 @@ class Turn:
             self.prompt = await resume(under_policy, self.transcript, template, cut.message, text)
         else:
             self.prompt = await under_policy(self.transcript, template)
+        if notebook and self.memory:
+            with_ids = policy.tokens is Tokens.SAMPLED
+            self._noting = Noting(notebook, self.memory, profile, self.transcript, self.prompt, with_ids)
         if self.api.row.generates:
             metrics.markers_repaired.inc(repaired)
         if self.prompt.fallback:
@@ -310,12 +314,6 @@ class Turn:
         self.history_fallback = reason
         if self.api.row.generates:
             metrics.history_fallbacks.labels(reason).inc()
-
-    def _log_fallback(self) -> None:
-        """Not as it happens, because the reply has no id yet."""
-        if self.history_fallback is not self._logged_fallback and self.api.row.generates:
-            self._logged_fallback = reason = self.history_fallback
-            logger.info("History fell back in request %.200r: reason=%s", self.id or self.request_id, reason)
 
     def begin(self, reply_id: str, response: Mapping[str, Any] | None = None) -> None:
         """Take the id by which the client knows the reply, and on the Responses API its first state."""
@@ -344,14 +342,9 @@ class Turn:
         await wait_in_line(self.prompts_begun)
         if self._state is _State.CLOSED:
             raise Failure("The request was over before the engine got it.")
-        self._log_fallback()
-        if self.dropped_turns or self.dropped_steps:
-            logger.info(
-                "Truncated request %.200r: dropped_turns=%d dropped_steps=%d",
-                self.id or self.request_id,
-                self.dropped_turns,
-                self.dropped_steps,
-            )
+        self._reports.fallback(self._name, self.history_fallback)  # Only now does the reply have an id.
+        if self.prompt and self.options.truncate:
+            self._reports.truncation(self._name, self.prompt)
         entering: list[Choice] = []
 
         def add(choice: Choice) -> None:
@@ -435,31 +428,11 @@ class Turn:
         if choice.ending:
             return
         choice.ending = ending
-        metrics.endings.labels(ending.cause).inc()
-        if choice.reply.looped:
-            metrics.loops.inc()
-        if ending.cause in ABORTS:
-            metrics.aborted_prompt_tokens.labels(ending.cause).inc(len(choice.prompt))
-            metrics.aborted_generated_tokens.labels(ending.cause).inc(len(choice.reply.tokens))
+        self._reports.ending(choice, ending.cause)
         self._finished += 1
         if self._finished == len(self.choices):
             for cause in {choice.ending.cause for choice in self.choices if choice.ending}:
-                self._report(cause)
-
-    def _report(self, cause: Cause) -> None:
-        """Count and log an abort once for the request, however many choices it ended."""
-        if cause not in ABORTS or cause in self._reported:
-            return
-        self._reported.add(cause)
-        metrics.aborts.labels(cause).inc()
-        cut = [choice for choice in self.choices if choice.ending and choice.ending.cause is cause]
-        logger.info(
-            "Aborted request %.200r: cause=%s prompt_tokens=%d generated_tokens=%d",
-            self.id or self.request_id,  # Quoted, because the caller may pick it.
-            cause,
-            sum(len(choice.prompt) for choice in cut),
-            sum(len(choice.reply.tokens) for choice in cut),
-        )
+                self._reports.abort(self._name, cause, self.choices)
 
     # Commit
 
@@ -516,40 +489,18 @@ class Turn:
             noted = await self._record(choice, reply, response)
             await self.session.commit(outputs, noted, response, cut, result)
             self._move("stored")
-        elif (noted := await self._record(choice, reply, response)) and self.memory and self._notebook:
-            loose = partial(loose_keys, self.memory.scope, self._ending_in(reply))
-            with suppress(Unavailable):  # The reply is sound; the next turn will fall back, and be counted.
-                await self._notebook.write(*noted, loose)
+        elif (noted := await self._record(choice, reply, response)) and self._noting:
+            await self._noting.write(noted, reply)
 
     async def _record(
         self, choice: Choice, reply: Sequence[Message], response: Mapping[str, Any] | None
     ) -> Noted | None:
         """The reply's note, unless a trajectory has taken it together with the choice."""
-        noted = self._note(choice, reply, response)
+        noted = self._noting.note(choice, reply, response) if self._noting else None
         if self._recording is None:
             return noted
         await self._recording.commit(self.id, choice, reply, noted)
         return None
-
-    def _ending_in(self, reply: Sequence[Message]) -> list[Message]:
-        assert self.profile is not None
-        return [*self.transcript, *repair(reply, self.profile)[0]]
-
-    def _note(
-        self, choice: Choice, reply: Sequence[Message], response: Mapping[str, Any] | None
-    ) -> tuple[str, Note, list[int]] | None:
-        """The reply's key, its note and its ids, if the history policy needs them."""
-        if not (self.memory and self.profile and self.prompt):
-            return None
-        messages = self._ending_in(reply)
-        *_, key = replies = reply_keys(self.memory.scope, messages)
-        fingerprint = self.memory.fingerprint if self.options.policy.tokens is Tokens.SAMPLED else None
-        text = "".join(map(text_of, reply))
-        note = note_of(choice.reply, text, len(choice.prompt), self.profile, fingerprint, self.prompt.dropped)
-        note = replace(note, dropped_steps=self.prompt.dropped_steps)
-        ids = [*choice.prompt, *choice.reply.tokens] if note.sample else []
-        items = [item["id"] for item in (response or {}).get("output", ()) if item.get("id")]
-        return key, with_likeness(note, ids, messages, replies, self.prompt.notes, items), ids
 
     # Close
 
@@ -573,9 +524,10 @@ class Turn:
         """Nobody is reading any more, so whatever still runs is aborted."""
         if self._move("close") and self.aborted and not (self.choices or self.refusal):
             metrics.endings.labels(self.aborted).inc()  # It never reached the engine.
-            self._report(self.aborted)
+            self._reports.abort(self._name, self.aborted, ())
         self._cut(Cause.ERROR)
-        self._log_fallback()
+        if self.api.row.generates:
+            self._reports.fallback(self._name, self.history_fallback)
         if self._deadline:
             self._deadline.cancel()
         self.done.set()

@@ -1,0 +1,50 @@
+"""Making the note of a reply, from which a later turn's prompt is built."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from turnstile.errors import Unavailable
+from turnstile.history.messages import Message, text_of
+from turnstile.history.notes import note_of
+from turnstile.history.profile import Profile
+from turnstile.history.prompt import Memory, Prompt, repair
+from turnstile.history.siblings import with_likeness
+from turnstile.history.transcript import loose_keys, reply_keys
+from turnstile.inflight.engine import Choice
+from turnstile.sessions.commit import Noted
+from turnstile.sessions.notebook import Notebook
+
+
+@dataclass(frozen=True, slots=True)
+class Noting:
+    """What the notes of one prompt's replies have in common."""
+
+    notebook: Notebook
+    memory: Memory
+    profile: Profile
+    transcript: Sequence[Message]
+    prompt: Prompt
+    with_ids: bool
+
+    def note(self, choice: Choice, reply: Sequence[Message], response: Mapping[str, Any] | None) -> Noted:
+        """`reply` and `response` are as the client saw them."""
+        messages = self._ending_in(reply)
+        *_, key = replies = reply_keys(self.memory.scope, messages)
+        fingerprint = self.memory.fingerprint if self.with_ids else None
+        text = "".join(map(text_of, reply))
+        note = note_of(choice.reply, text, len(choice.prompt), self.profile, fingerprint, self.prompt.dropped)
+        note = replace(note, dropped_steps=self.prompt.dropped_steps)
+        ids = [*choice.prompt, *choice.reply.tokens] if note.sample else []
+        items = [item["id"] for item in (response or {}).get("output", ()) if item.get("id")]
+        return key, with_likeness(note, ids, messages, replies, self.prompt.notes, items), ids
+
+    async def write(self, noted: Noted, reply: Sequence[Message]) -> None:
+        """For a turn that is not stored. The note of one that is goes into its commit."""
+        with suppress(Unavailable):  # The reply is sound; the next turn will fall back, and say so.
+            await self.notebook.write(*noted, partial(loose_keys, self.memory.scope, self._ending_in(reply)))
+
+    def _ending_in(self, reply: Sequence[Message]) -> list[Message]:
+        return [*self.transcript, *repair(reply, self.profile)[0]]

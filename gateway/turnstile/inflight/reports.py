@@ -1,0 +1,58 @@
+"""What the metrics and the log say of a turn. A `request` is quoted, because the caller may pick it."""
+
+import logging
+from collections.abc import Sequence
+
+from turnstile import metrics
+from turnstile.history.policy import Fallback
+from turnstile.history.prompt import Prompt
+from turnstile.inflight.engine import Choice
+from turnstile.stops.endings import ABORTS, Cause
+
+logger = logging.getLogger(__name__)
+
+
+class Reports:
+    """A turn may have several prompts and choices, but each fallback and abort is reported once."""
+
+    def __init__(self) -> None:
+        self._reported: set[Fallback | Cause] = set()
+
+    def fallback(self, request: str | None, reason: Fallback | None) -> None:
+        if reason and self._is_new(reason):
+            logger.info("History fell back in request %.200r: reason=%s", request, reason)
+
+    def truncation(self, request: str | None, prompt: Prompt) -> None:
+        if prompt.dropped or prompt.dropped_steps:
+            logger.info(
+                "Truncated request %.200r: dropped_turns=%d dropped_steps=%d",
+                request,
+                prompt.dropped,
+                prompt.dropped_steps,
+            )
+
+    def ending(self, choice: Choice, cause: Cause) -> None:
+        metrics.endings.labels(cause).inc()
+        if choice.reply.looped:
+            metrics.loops.inc()
+        if cause in ABORTS:
+            metrics.aborted_prompt_tokens.labels(cause).inc(len(choice.prompt))
+            metrics.aborted_generated_tokens.labels(cause).inc(len(choice.reply.tokens))
+
+    def abort(self, request: str | None, cause: Cause, choices: Sequence[Choice]) -> None:
+        """Does nothing for a `cause` that is no abort."""
+        if cause in ABORTS and self._is_new(cause):
+            metrics.aborts.labels(cause).inc()
+            cut = [choice for choice in choices if choice.ending and choice.ending.cause is cause]
+            logger.info(
+                "Aborted request %.200r: cause=%s prompt_tokens=%d generated_tokens=%d",
+                request,
+                cause,
+                sum(len(choice.prompt) for choice in cut),
+                sum(len(choice.reply.tokens) for choice in cut),
+            )
+
+    def _is_new(self, event: Fallback | Cause) -> bool:
+        is_new = event not in self._reported
+        self._reported.add(event)
+        return is_new
