@@ -21,5 +21,15 @@ def test_with_no_tokenizer_a_stop_in_text_is_refused(field):
         options_without_a_tokenizer(**{field: "a"})
 
 
+@pytest.mark.parametrize(
+    ("api", "strict"),
+    [(Api.CHAT, True), (Api.CHAT_RENDER, True), (Api.TOKENS, False), (Api.INPUT_TOKENS, False)],
+)
+def test_the_operators_strict_holds_for_any_prompt_that_may_be_sampled_from(api, strict):
+    settings = Settings(history={"strict": True})
+    gateway = Gateway(settings, Model(["model"], "model", Vocabulary(10), Profile()), None, keyed=False)
+    assert take_options({}, api, gateway, guarded=True).policy.strict is strict
+
+
 def test_with_no_tokenizer_stop_ids_still_work():
     assert options_without_a_tokenizer(stop=[], stop_token_ids=7).stops.ids == (7,)

@@ -113,8 +113,8 @@ def _policy(
         if history != History():
             raise Refusal("`history` applies to chats; a raw completion has none.", "history")
         return Policy()
-    # Nothing is learnt from a count of tokens, so only the request itself can make that strict.
-    strict = history.strict if api.row.generates else bool(history.strict)
+    # Nothing is sampled from a prompt that is only counted, so only the request itself can make that strict.
+    strict = history.strict if api.row.must_fit else bool(history.strict)
     policy = default.asking(history.stop_words, history.tokens, strict)
     if policy == Policy():
         return policy
