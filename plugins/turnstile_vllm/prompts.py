@@ -146,6 +146,9 @@ class _RequestTemplate:
     async def encode(self, text: str) -> list[int]:
         return await self.tokenizing.encode(text, self.turn)
 
+    def decode(self, ids: list[int]) -> str:
+        return str(self.templates.tokenizer.decode(ids, skip_special_tokens=False))
+
 
 class Prompts:
     def __init__(
@@ -192,7 +195,7 @@ class Prompts:
         if built.ids is not None:
             prompt["prompt_token_ids"] = built.ids
             if turn.options.wants_prompt_text:
-                prompt["prompt"] = self._templates.tokenizer.decode(built.ids, skip_special_tokens=False)
+                prompt["prompt"] = template.decode(built.ids)
         return conversation, prompt
 
     async def _refuse_hopeless(self, turn: Turn, messages: Sequence[Message], params: ChatParams) -> None:
@@ -256,6 +259,7 @@ class Prompts:
             turn.options.window(self._online.model_config.max_model_len),
             self._gateway.sessions,
             template.written,
+            template.decode,
         )
         # Only now, because notes are keyed by the calls as the client saw them.
         return replace(built, messages=with_parsable_arguments(built.messages))

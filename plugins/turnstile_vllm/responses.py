@@ -42,8 +42,6 @@ class Responses:
         # vLLM's own store stays out of it. What the client asked for is put back by `_amend`.
         request.store, request.background, request.previous_response_id = False, False, None
         harmony = self._model.is_harmony
-        if turn.options.policy.needs_notes and isinstance(request.input, list):
-            turn.name_items(_ids_of(request.input))
         if turn.session:
             await turn.session.reserve(request.request_id)
         await pause_if_many(request.input)
@@ -147,11 +145,6 @@ def _as_resent(output: Sequence[Any]) -> Any:
     return construct_chat_messages_with_tool_call(
         [item.model_copy(update={"encrypted_content": None}) for item in output]
     )
-
-
-def _ids_of(items: list[Any]) -> list[str]:
-    ids = (item.get("id") if isinstance(item, dict) else getattr(item, "id", None) for item in items)
-    return [id_ for id_ in ids if isinstance(id_, str)]
 
 
 def _without_empty_replies(items: list[Any], policy: Policy) -> list[Any]:

@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import pytest
 
-from tests.support.apis import assistant, events_of, post, user
+from tests.support.apis import assistant, events_of, post, request_body, user
 from tests.support.checkpoint import tokenizer
 from tests.support.episodes import CALL, HEADER, Episode, choices_in
 from tests.support.processes import eventually
@@ -97,6 +97,34 @@ def test_a_deleted_response_is_not_taken_for_its_sibling(tuned, question):
     tuned.openai().responses.delete(its_id)
     assert deleted.turn(tuned, *plan("A"), "Over.") == (False, "no_note")
     assert other.turn(tuned, *plan("B"), "Out.") == EXACT
+
+
+def test_a_reply_that_left_no_note_is_not_taken_for_its_sibling(tuned, stream, question):
+    noted, other = (Episode("responses", question, ["items"], stream=stream) for _ in range(2))
+    noted.turn(tuned, *plan("A"), "Done.")
+    other.turn(tuned, *plan("B"), "Done.", history={"tokens": "canonical"})
+    assert other.turn(tuned, *plan("B"), "Over.") == (False, "no_note")
+
+
+@pytest.mark.parametrize("form", ["sealed", "reference"])
+def test_a_thought_that_comes_back_without_its_text_names_its_sibling(tuned, question, form):
+    episodes = [Episode("responses", question, store=form == "reference") for _ in range(2)]
+    at_once(tuned, episodes, lambda at: [*plan(at), "Done."])
+    for episode in episodes:
+        thought, message = episode.replies[0]
+        sealed = {**thought, "id": "rs_1", "content": None}
+        reference = {"type": "item_reference", "id": thought["id"]}
+        episode.replies[0] = [sealed if form == "sealed" else reference, {**message, "id": "msg_1"}]
+    assert at_once(tuned, episodes, lambda _: [*plan("all"), "Over."]) == [EXACT] * 2
+
+
+def test_rendering_tells_siblings_apart_as_generating_does(tuned, question):
+    episodes = [Episode("responses", question, ["items"]) for _ in range(2)]
+    at_once(tuned, episodes, lambda at: [*plan(at), CALL])
+    for episode in episodes:
+        body = request_body("responses", None, messages=episode.transcript(), **episode.fields)
+        rendered = tuned.http.post("/v1/responses/render", json=body).json()["token_ids"]
+        assert rendered[: len(episode.tokens)] == episode.tokens
 
 
 def test_a_fallback_is_in_the_reply_its_header_and_the_log(server, chat_api, stream, question):

@@ -142,6 +142,15 @@ def test_a_note_of_the_old_release_counts_among_its_siblings(pair, replicas, pie
     assert second.turn(replicas[OLD], "Over.") == (True, None)
 
 
+def test_a_note_of_the_old_release_is_not_used_for_other_reasoning(replicas):
+    """These servers parse no reasoning, so the client says which part of the reply it was."""
+    for thought, outcome in [("hello", (True, None)), ("other", (False, "no_note"))]:
+        episode = Episode("chat", user(uuid4().hex), history=SAMPLED, tools=None)
+        episode.turn(replicas[OLD], "hel", "lo")
+        episode.replies[0]["reasoning"] = thought
+        assert episode.turn(replicas[NEW], "Done.") == outcome
+
+
 def test_a_turn_on_one_release_locks_the_other_out_and_can_be_cancelled_from_it(pair):
     here, there = pair
     conversation = new_conversation(there)

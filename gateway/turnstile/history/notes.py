@@ -57,12 +57,16 @@ class Note:
     """How many steps its prompt had left out. The first release cannot read a `Sample` with a new field."""
 
 
-class Notes(Protocol):
+class ReadOnlyNotes(Protocol):
     async def find(self, keys: Sequence[str]) -> dict[str, Note]:
         """Every note under these keys, oldest first, by name: its key, or among siblings `key/anything`."""
 
     async def ids(self, key: str) -> list[int] | None:
         """The ids of a note that `find` gave under this name; None if they have expired since."""
+
+
+class Notes(ReadOnlyNotes, Protocol):
+    async def write(self, key: str, note: Note, ids: list[int]) -> None: ...
 
 
 def note_of(

@@ -1,14 +1,14 @@
 """From a resent transcript to the prompt that the history policy asks for."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from turnstile.history import closers, sampled, truncation
 from turnstile.history.messages import Message, ending_of, has_media, with_ending, with_markup
-from turnstile.history.notes import Note, Notes
+from turnstile.history.notes import Note, ReadOnlyNotes
 from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
 from turnstile.history.profile import Profile
-from turnstile.history.siblings import Recognised, recognise
+from turnstile.history.siblings import Decode, ItemIds, Recognised, recognise
 from turnstile.history.template import Template
 from turnstile.history.transcript import reply_keys
 from turnstile.history.truncation import Window
@@ -46,11 +46,12 @@ class Prompt:
 class Memory:
     """Where the earlier turns of this conversation were noted."""
 
-    notes: Notes
+    notes: ReadOnlyNotes
     scope: str
     fingerprint: str
-    item_ids: Collection[str] = ()
-    """Of the Responses items that the transcript was made from."""
+    item_ids: ItemIds = field(default_factory=ItemIds)
+    decode: Decode | None = None
+    """For a transcript that the client resent, to check a note of the first release against it."""
 
 
 def repair(messages: Sequence[Message], profile: Profile) -> tuple[list[Message], int]:
@@ -95,7 +96,7 @@ async def _recall(
     if not (memory and (replies := reply_keys(memory.scope, messages))):
         return {}, Recognised()
     fingerprint = memory.fingerprint if policy.tokens is Tokens.SAMPLED else None
-    known = await recognise(messages, replies, memory.notes, memory.item_ids, fingerprint)
+    known = await recognise(messages, replies, memory.notes, memory.item_ids, fingerprint, memory.decode)
     *_, last = replies
     is_open = template.continues and messages[-1].get("role") == "assistant"
     if is_open and known.missing.get(last) is Fallback.NO_NOTE:

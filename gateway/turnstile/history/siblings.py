@@ -9,6 +9,9 @@ call after different thoughts. Such *siblings* are told apart by whatever else t
     the earlier replies       are told apart first, and a note must follow the one that they turn out to be.
 
 If siblings remain that would give different prompts, none is chosen.
+
+The first release noted none of this, and kept only the newest sibling. Its note is believed if its ids spell
+out the reasoning that was resent.
 """
 
 import hashlib
@@ -18,15 +21,27 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
+from itertools import takewhile
 from typing import TypeVar
 
 from turnstile.history.messages import Message, reasoning_of
-from turnstile.history.notes import Likeness, Note, Notes
+from turnstile.history.notes import Likeness, Note, ReadOnlyNotes
 from turnstile.history.policy import Fallback
 
 _T = TypeVar("_T")
+Decode = Callable[[list[int]], str]
 
 _RANDOM_ID = re.compile(r"(\D{0,32}[-_])([0-9a-f]{16,})")
+_OWN_ITEM_ID = re.compile(r"[a-z]+_[0-9a-f]{16}(_.+)?", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class ItemIds:
+    """Of the Responses items that a transcript was made from. Its messages have no place for them."""
+
+    all: Collection[str] = ()
+    by_reply: Sequence[Collection[str]] = ()
+    """Those that the client itself gave, if it resent every reply."""
 
 
 @dataclass(slots=True)
@@ -43,19 +58,23 @@ class Recognised:
 async def recognise(
     messages: Sequence[Message],
     replies: Mapping[str, range],
-    notes: Notes,
-    item_ids: Collection[str],
+    notes: ReadOnlyNotes,
+    item_ids: ItemIds,
     fingerprint: str | None,
+    decode: Decode | None = None,
 ) -> Recognised:
     """Find each reply's note. Without a `fingerprint`, only stop words matter."""
     by_key: dict[str, dict[str, Note]] = defaultdict(dict)
     for name, note in (await notes.find(list(replies))).items():
         by_key[name.partition("/")[0]][name] = note
-    items, recognised = set(map(_digest, item_ids)), Recognised()
+    items, recognised = set(map(_digest, item_ids.all)), Recognised()
+    is_aligned = len(replies) == len(item_ids.by_reply)
+    named = dict(zip(replies, item_ids.by_reply, strict=True)) if is_aligned else {}
     parents: dict[str, bool] = {}
     for key, resent in zip(replies, _as_resent(messages, replies.values()), strict=True):
         siblings = by_key[key]
-        fitting = _fitting(siblings, resent, items, parents)
+        has_own_items = any(map(_OWN_ITEM_ID.fullmatch, named.get(key, ())))
+        fitting = _fitting(siblings, resent, items, parents, has_own_items=has_own_items)
         parents = {note.likeness.name: name in fitting for name, note in siblings.items() if note.likeness}
         if fingerprint is not None and any(_was_sampled_with(fingerprint, note) for note in fitting.values()):
             fitting = _those(fitting, lambda note: note.lost or _was_sampled_with(fingerprint, note))
@@ -66,7 +85,26 @@ async def recognise(
             recognised.missing[key] = Fallback.AMBIGUOUS
         else:
             recognised.names[key], recognised.notes[key] = living[-1], fitting[living[-1]]
+    if fingerprint and decode:
+        thoughts = {key: _thought(messages, reply) for key, reply in replies.items() if by_key[key]}
+        await _check_first_release(recognised, thoughts, notes, decode)
     return recognised
+
+
+async def _check_first_release(
+    recognised: Recognised, thoughts: Mapping[str, str], notes: ReadOnlyNotes, decode: Decode
+) -> None:
+    """If the prompt would be built on a note of the first release that lacks a thought, forget them all."""
+    unchecked = _those(recognised.notes, lambda note: note.sample is not None and note.likeness is None)
+    base = next(reversed(recognised.notes), None)
+    if base is None or base not in unchecked or not any(thoughts.values()):
+        return
+    text = decode(await notes.ids(recognised.names[base]) or [])
+    earlier = takewhile(lambda key: key != base, thoughts)
+    if not all(_spells_out(text, thoughts[key]) for key in (*earlier, base)):
+        for key in unchecked:
+            del recognised.notes[key], recognised.names[key]
+            recognised.missing[key] = Fallback.NO_NOTE
 
 
 def with_likeness(
@@ -95,8 +133,7 @@ def _as_resent(messages: Sequence[Message], replies: Iterable[range]) -> Iterato
     """As much of each reply's likeness as the messages show."""
     earlier_reasoning = earlier_calls = ""
     for number, reply in enumerate(replies):
-        parts = messages[reply.start : reply.stop]
-        thought = "".join(map(reasoning_of, parts)).strip()
+        parts, thought = messages[reply.start : reply.stop], _thought(messages, reply)
         calls = [str(call["id"]) for part in parts for call in part.get("tool_calls") or () if call.get("id")]
         random = _RANDOM_ID.fullmatch(calls[0]) if calls else None
         seen = Likeness(
@@ -113,11 +150,23 @@ def _as_resent(messages: Sequence[Message], replies: Iterable[range]) -> Iterato
             earlier_calls = _digest(earlier_calls, number, seen.ids)
 
 
+def _thought(messages: Sequence[Message], reply: range) -> str:
+    return "".join(map(reasoning_of, messages[reply.start : reply.stop])).strip()
+
+
 def _fitting(
-    siblings: Mapping[str, Note], resent: Likeness, items: set[str], parents: Mapping[str, bool]
+    siblings: Mapping[str, Note],
+    resent: Likeness,
+    items: set[str],
+    parents: Mapping[str, bool],
+    *,
+    has_own_items: bool,
 ) -> dict[str, Note]:
     """`parents` says of each sibling of the reply before whether it fits."""
     known = {name: note.likeness for name, note in siblings.items() if note.likeness}
+    if has_own_items:  # Some parsers number their calls, so siblings may well share the ids of those.
+        random_calls = resent.ids if resent.id_form else ()
+        known = _those(known, lambda its: any(id_ in items or id_ in random_calls for id_ in its.ids))
     shared = {name: sum(id_ in items or id_ in resent.ids for id_ in its.ids) for name, its in known.items()}
     if most := max(shared.values(), default=0):
         known = {name: its for name, its in known.items() if shared[name] == most}
@@ -144,7 +193,12 @@ def _was_sampled_with(fingerprint: str, note: Note) -> bool:
     return note.sample is not None and note.sample.fingerprint == fingerprint
 
 
-async def _agree(siblings: Mapping[str, Note], notes: Notes, *, sampled: bool) -> bool:
+def _spells_out(text: str, thought: str) -> bool:
+    """`Plan 1` is not what the model thought if it went on to `Plan 12`."""
+    return not thought or any(not after[:1].isalnum() for after in text.split(thought)[1:])
+
+
+async def _agree(siblings: Mapping[str, Note], notes: ReadOnlyNotes, *, sampled: bool) -> bool:
     """Whether they all give the same prompt."""
     outcomes = set()
     for name, note in siblings.items():

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from turnstile.errors import Unavailable
@@ -11,11 +12,22 @@ from turnstile.history.messages import Message, text_of
 from turnstile.history.notes import note_of
 from turnstile.history.profile import Profile
 from turnstile.history.prompt import Memory, Prompt, repair
-from turnstile.history.siblings import with_likeness
+from turnstile.history.siblings import ItemIds, with_likeness
 from turnstile.history.transcript import loose_keys, reply_keys
 from turnstile.inflight.engine import Choice
 from turnstile.sessions.commit import Noted
+from turnstile.sessions.items import Item, is_reply
 from turnstile.sessions.notebook import Notebook
+
+
+def item_ids(recalled: Sequence[Item], given: Sequence[Item]) -> ItemIds:
+    """A `recalled` item has been given an id if it came without one."""
+    replies = [
+        [item["id"] for item in items if isinstance(item.get("id"), str)]
+        for by_the_model, items in groupby((*recalled, *given), is_reply)
+        if by_the_model
+    ]
+    return ItemIds([id_ for reply in replies for id_ in reply], () if recalled else replies)
 
 
 @dataclass(frozen=True, slots=True)

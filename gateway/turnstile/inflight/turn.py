@@ -31,7 +31,6 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
-    Collection,
     Coroutine,
     Mapping,
     MutableMapping,
@@ -51,10 +50,11 @@ from turnstile.history.policy import Fallback, Policy, Tokens
 from turnstile.history.profile import Profile
 from turnstile.history.prompt import Memory, Prompt, build, repair
 from turnstile.history.resuming import resume
+from turnstile.history.siblings import Decode
 from turnstile.history.template import Template
 from turnstile.history.truncation import Shortened, Window
 from turnstile.inflight.engine import Choice, Engine, NoEngine
-from turnstile.inflight.noting import Noting
+from turnstile.inflight.noting import Noting, item_ids
 from turnstile.inflight.options import Options, downgrade
 from turnstile.inflight.recording import Recording
 from turnstile.inflight.reports import Reports
@@ -118,8 +118,8 @@ class Turn:
     memory: Memory | None = None
     recalled: Sequence[Item] = ()
     """The stored items that its prompt begins with."""
-    item_ids: Collection[str] = ()
-    """Of the Responses items that its request brought."""
+    given: Sequence[Item] = ()
+    """The items that its request brought, before vLLM made up an id for each that had none."""
     transcript: Sequence[Message] = ()
     prompt: Prompt | None = None
     history_fallback: Fallback | None = None
@@ -231,6 +231,9 @@ class Turn:
     def declare(self, items: Sequence[Item]) -> None:
         self.declared = items
 
+    def take_items(self, items: Sequence[Item]) -> None:
+        self.given = items if self.options.policy.needs_notes else ()
+
     def seal_with(self, seal: Seal | None) -> None:
         self.seal = seal
 
@@ -250,10 +253,6 @@ class Turn:
         self.recalled = for_a_prompt(without_empty_replies(self.session.history, self.options.policy))
         return self.recalled
 
-    def name_items(self, ids: Collection[str]) -> None:
-        """Messages have no place for the ids of items, which tell one reply from another like it."""
-        self.item_ids = ids
-
     async def build_prompt(
         self,
         messages: Sequence[Message],
@@ -262,6 +261,7 @@ class Turn:
         window: Window | None,
         sessions: Sessions | None,
         escape: Callable[[Sequence[Span]], Awaitable[str]] | None = None,
+        decode: Decode | None = None,
     ) -> Prompt:
         """Apply the history policy to the transcript. `escape` gives the prompt's text for a cut reply."""
         policy = self.options.policy
@@ -278,9 +278,9 @@ class Turn:
                 self.session.notebook if self.session else sessions.notebook(owner=owner, private=private)
             )
             scope = folder_of("scope", owner, self.options.model)
-            item_ids = [*(item["id"] for item in self.recalled), *self.item_ids]
             notes = self._recording.notes if self._recording else notebook
-            self.memory = Memory(notes, scope, template.fingerprint, item_ids)
+            items = item_ids(self.recalled, self.given)
+            self.memory = Memory(notes, scope, template.fingerprint, items, None if self.recalled else decode)
 
         async def under_policy(messages: Sequence[Message], template: Template) -> Prompt:
             return await build(messages, policy, profile, template, self.memory, window)

@@ -12,7 +12,7 @@ from tests.unit.history.chats import assistant, calling, user
 from turnstile.errors import Refusal
 from turnstile.history.notes import Note, Sample
 from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
-from turnstile.history.siblings import recognise, with_likeness
+from turnstile.history.siblings import ItemIds, recognise, with_likeness
 from turnstile.history.transcript import reply_keys
 from turnstile.stops.reply import Prefix
 
@@ -31,10 +31,11 @@ class Group:
     async def ids(self, key):
         return self.tokens[key]
 
-    def _recognised(self, replies, items=(), fingerprint="tools"):
+    def _recognised(self, replies, items=(), fingerprint="tools", decode=None):
+        named = ItemIds(items, [*[()] * (len(replies) - 1), items])
         messages = [message for reply in replies for message in (user("Q"), reply)]
         keys = reply_keys("owner", messages)
-        return messages, keys, asyncio.run(recognise(messages, keys, self, items, fingerprint))
+        return messages, keys, asyncio.run(recognise(messages, keys, self, named, fingerprint, decode))
 
     def note(self, *replies, ids, items=(), fingerprint="tools", stop_word="", **changes):
         """The last of the `replies` has been sampled as `ids`, after the others were resent."""
@@ -80,6 +81,10 @@ def group():
         (reply("edited", 1), [], NO_NOTE),
         (reply("B", 1), [], NO_NOTE),
         (reply(None, 3), [], NO_NOTE),
+        (reply("A"), [f"fc_{3:016x}"], NO_NOTE),
+        (reply("A"), [f"fc_{3:016x}_resp_1"], NO_NOTE),
+        (reply("A"), [f"fc_{3:032x}"], [1]),
+        (reply(None, 1), [f"fc_{3:016x}"], [1]),
     ],
 )
 def test_a_sibling_is_known_by_whatever_was_resent(group, resent, items, outcome):
@@ -133,6 +138,31 @@ def test_a_note_that_says_less_is_still_a_sibling(changes, outcomes):
     group.note(reply("B", 2), ids=[2])
     resent = [reply("A"), reply(None, 1), reply("B"), reply("edited", 2), reply()]
     assert list(map(group.resend, resent)) == outcomes
+
+
+def test_calls_that_a_parser_numbers_do_not_vouch_for_another_replys_items():
+    group, ours, theirs = Group(), f"fc_{1:016x}", f"fc_{2:016x}"
+    group.note(reply("A", "look:0"), ids=[1], items=[ours])
+    assert [group.resend(reply(None, "look:0"), items=[id_]) for id_ in (ours, theirs)] == [[1], NO_NOTE]
+
+
+@pytest.mark.parametrize(
+    ("thoughts", "believed"),
+    [
+        (("Plan 12", "Go"), True),
+        ((None, "Go"), True),
+        ((None, None), True),
+        (("Plan 12", "Stay"), False),
+        (("Plan 3", "Go"), False),
+        (("Plan 1", None), False),
+    ],
+)
+def test_a_note_of_the_first_release_must_spell_out_the_resent_reasoning(thoughts, believed):
+    group, ids = Group(), list(b"<think>Plan 12</think> <think>Go</think>")
+    group.note(reply("Plan 12"), ids=ids[:22], likeness=None)
+    group.note(reply("Plan 12"), reply("Go"), ids=ids, likeness=None)
+    outcome = group.resend(*map(reply, thoughts), decode=lambda ids: bytes(ids).decode())
+    assert outcome == (ids if believed else NO_NOTE)
 
 
 @given(st.data())

@@ -128,10 +128,11 @@ async def _next_prompts(
 ) -> list[NextPrompt]:
     """`resent` is the reply as its client has it, and the message that follows."""
     messages, _ = repair([*chat(QUESTION), *resent], profile)
-    memory, seen = Memory(_Notes(), "", template.fingerprint), [*prompt, *reply.tokens]
+    notes = _Notes()
+    memory, seen = Memory(notes, "", template.fingerprint), [*prompt, *reply.tokens]
     (key,) = reply_keys(memory.scope, messages)
     note = note_of(reply, text_of(resent[0]), len(prompt), profile, memory.fingerprint)
-    await memory.notes.write(key, note, seen)
+    await notes.write(key, note, seen)
 
     next_prompts = []
     for policy in _POLICIES:
