@@ -29,6 +29,7 @@ async def fill_in(body: dict[str, Any], turn: Turn, gateway: Gateway) -> bool:
             check_counts({"input": given}, 1, gateway.settings)
         given = opened(given, "input", gateway.keys, turn.owner or "")
         turn.declare([item for item in given if _type_of(item) == "additional_tools"])
+        turn.take_items([item for item in given if isinstance(item, dict)])
         given = [*declaring, *given]
     # Vercel's AI SDK asks for it only from a model that it knows by name, and needs it from any.
     if storage.private or (isinstance(include := body.get("include"), list) and _SEALED in include):
