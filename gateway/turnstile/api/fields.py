@@ -55,7 +55,7 @@ class History(BaseModel):
 
     stop_words: StopWords | None = None
     tokens: Tokens | None = None
-    strict: bool | None = Field(None, description="Refuse the request instead of falling back.")
+    strict: bool | None = Field(default=None, description="Refuse the request instead of falling back.")
 
 
 class Fields(BaseModel):
