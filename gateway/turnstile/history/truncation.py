@@ -24,6 +24,8 @@ _BYTES_PER_MESSAGE = 20  # Its header and closer.
 _BYTES_PER_TOKEN = 4
 _MARKS_PER_CONTEXT = (4, 16)
 """The second serves where the first leaves next to nothing, as in text that takes a token a byte."""
+_STEPS_PER_MARK = (2, 1)
+"""The fewest, for each of those. With a mark after every large step, no request would find its prefix."""
 _REMARKS_PER_CONTEXT = 8
 """What a user said between steps that have gone may fill an eighth of the context."""
 
@@ -120,7 +122,7 @@ class _Cutter:
         """
         bare = await self._length(self.without(self.last - 1, [*before, *latest], remarks=False))
         whole = await self._length(self.without(self.last - 1, latest, remarks=False))
-        return bare <= self._window.room and whole - bare > (self._window.room - bare) // 2
+        return whole - bare > (self._window.room - bare) // 2
 
     async def trim(self, turns: int, *runs: Sequence[Step]) -> Shortened | None:
         """Drop `turns`, and of the steps in `runs` as many as have to go. None if all would not be enough."""
@@ -132,19 +134,28 @@ class _Cutter:
         if await self._length(cut(0)) <= self._window.room:
             return cut(0)
         if (least := await self._length(cut(len(steps)))) > self._window.room:
-            return None
+            return cut(len(steps)) if await self._is_tolerable(least) else None
         sizes = [[_step_size([self._messages[at] for at in step]) for step in run] for run in runs]
-        return cut(await self._first_fit(sizes, cut, least))
+        return cut(await self._first_fit(sizes, cut, least, _STEPS_PER_MARK))
+
+    async def _is_tolerable(self, length: int) -> bool:
+        """A large newest step must not cost an agent its task, which may take a quarter of what is left."""
+        bare = await self._length(self.without(self.last, self.steps_of(self.last)[:-1], remarks=False))
+        return length <= bare + (self._window.context - bare) // 4
 
     async def _first_fit(
-        self, sizes: Sequence[Sequence[int]], cut: Callable[[int], Shortened], least: int = 0
+        self,
+        sizes: Sequence[Sequence[int]],
+        cut: Callable[[int], Shortened],
+        least: int = 0,
+        strides: Sequence[int] = (1, 1),
     ) -> int:
         """The first mark from which the prompt fits, or else the end. `least` is what no cut can remove."""
         window, dropped = self._window, sum(map(len, sizes))
-        for parts in _MARKS_PER_CONTEXT:
+        for parts, stride in zip(_MARKS_PER_CONTEXT, strides, strict=True):
             kept = 0
             # From the newest mark backwards, so that the work depends on the context and not on the history.
-            for mark in reversed(_marks(sizes, window.context * _BYTES_PER_TOKEN // parts)):
+            for mark in reversed(_marks(sizes, window.context * _BYTES_PER_TOKEN // parts, stride)):
                 if (length := await self._length(cut(mark))) > window.room:
                     break
                 dropped, kept = mark, length
@@ -170,17 +181,20 @@ def _turn_starts(messages: Sequence[Message]) -> list[int]:
     return [0, *asks[1:]]
 
 
-def _marks(runs: Iterable[Sequence[int]], spacing: int) -> list[int]:
-    """How many sizes lie before each mark. Each run begins with a mark, and is measured from there."""
+def _marks(runs: Iterable[Sequence[int]], spacing: int, stride: int) -> list[int]:
+    """How many sizes lie before each mark. Each run begins with a mark, and is measured from there.
+
+    From one mark to the next there are at least `stride` sizes, which add up to `spacing` or more.
+    """
     marks, count = set(), 0
     for run in runs:
         marks.add(count)
-        total = 0
+        total, last = 0, count
         for size in run:
             count, total = count + 1, total + size
-            if total >= spacing:
+            if total >= spacing and count - last >= stride:
                 marks.add(count)
-                total = 0
+                total, last = 0, count
     return sorted(marks)
 
 

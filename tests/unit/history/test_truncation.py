@@ -182,3 +182,18 @@ def test_a_reminder_after_every_result_does_not_crowd_the_steps_out():
     kept = shortened([user("Task"), *flat(steps)], Window(1000, None))
     assert length(kept.messages) <= 750
     assert 100 - kept.steps >= 3
+
+
+def test_steps_of_a_fifth_of_the_context_do_not_move_the_prefix_every_time():
+    text = "international " * 190
+    drops = [shortened([user("Task"), *flat(loop(count, text))], Window(1000, 50)).steps for count in range(30)]
+    assert 0 < len(set(drops)) - 1 <= drops[-1] / 2
+
+
+@pytest.mark.parametrize("answer", [[], [assistant("Not yet.")]], ids=["between steps", "as a new turn"])
+def test_a_newest_step_that_takes_the_replys_room_does_not_take_the_task_too(answer):
+    window, newest = Window(1000, 500), step("big", PROSE * 55)
+    said = [*answer, user("continue")]
+    kept = shortened([user("Task"), *flat(loop(30)), *said, *flat(loop(2, name="t")), *newest], window)
+    assert kept.messages == [user("Task"), *said, *newest]
+    assert window.room < length(kept.messages) < window.context
