@@ -1,17 +1,30 @@
 """Continuing a last assistant message, which Anthropic's API calls a prefill."""
 
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
 from vllm.entrypoints.generate.base.protocol import DeltaMessage
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
 from vllm.parser.abstract_parser import Parser
 from vllm.parser.harmony import HarmonyParser
+from vllm.renderers import ChatParams
 
+from turnstile.errors import Refusal
 from turnstile.history.messages import Message, has_media, parts_of, text_of
 from turnstile.inflight.turn import Turn
+from turnstile_vllm.escaping import Rendered, RenderMessages
 from turnstile_vllm.messages import readable
+
+_IS_PREFILL = uuid4().hex
+"""A key that no caller can send."""
+
+_OPENS, _CLOSES = r"<[\w:]*think>", r"</[\w:]*think>"
+_OPENING, _CLOSING = re.compile(rf"\s*{_OPENS}"), re.compile(_CLOSES)
+_EMPTY_THOUGHT_AT_END = re.compile(rf"{_OPENS}\s*({_CLOSES}\s*)?$")
 
 
 class Prefills:
@@ -23,10 +36,17 @@ class Prefills:
         *earlier, prefill = messages
         while earlier and _is_prefill(earlier[-1]):  # Anthropic reads messages of one role in a row as one.
             prefill = _as_one(earlier.pop(), prefill)
-        if not (text := text_of(prefill)):  # An answer that has not begun is begun afresh.
+        if not (text := text_of(prefill)).strip():  # An answer that has not begun is begun afresh.
             return convert(anthropic, earlier or messages)
+        if (config := getattr(anthropic, "output_config", None)) and config.format:
+            raise Refusal(
+                "`output_config.format` is for a whole reply, and cannot go with a last assistant message.",
+                "output_config",
+            )
         request = convert(anthropic, [*earlier, {**prefill, "content": text}])
         request.continue_final_message, request.add_generation_prompt = True, False
+        last: Any = request.messages[-1]
+        last[_IS_PREFILL] = True
         return request
 
 
@@ -37,6 +57,25 @@ def _is_prefill(message: Message) -> bool:
 
 def _as_one(first: Message, second: Message) -> Message:
     return {**second, **first, "content": [*parts_of(first), *parts_of(second)]}
+
+
+async def render_prefilled(
+    render: RenderMessages, messages: Sequence[Message], params: ChatParams
+) -> Rendered:
+    """As `render`, but a prefill with the tags of a thought follows the generation prompt as it is written.
+
+    A reasoning model's template would take such a message apart, or put a thought of its own before it.
+    """
+    text = text_of(messages[-1]) if len(messages) > 1 and _IS_PREFILL in messages[-1] else ""
+    if (opens := _OPENING.match(text)) or _CLOSING.search(text):
+        afresh = {"add_generation_prompt": True, "continue_final_message": False}
+        conversation, prompt = await render(
+            messages[:-1], replace(params, chat_template_kwargs=params.chat_template_kwargs | afresh)
+        )
+        if "prompt_token_ids" not in prompt:
+            start = _EMPTY_THOUGHT_AT_END.sub("", prompt["prompt"]) if opens else prompt["prompt"]
+            return conversation, {**prompt, "prompt": start + text}
+    return await render(messages, params)
 
 
 def after_prefill(parser: Parser, request: ChatCompletionRequest) -> Any:

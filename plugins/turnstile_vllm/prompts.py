@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -33,6 +34,7 @@ from turnstile_vllm.escaping import Escaping, Rendered, RenderMessages
 from turnstile_vllm.faults import blame
 from turnstile_vllm.messages import readable
 from turnstile_vllm.mistral import for_mistral
+from turnstile_vllm.prefills import render_prefilled
 from turnstile_vllm.tokenizing import Tokenizing
 
 _PER_CALL = frozenset({"add_generation_prompt", "continue_final_message", "tokenize"})
@@ -47,7 +49,8 @@ class Templates:
         self.tokenizer: Any = renderer.tokenizer
         self.fingerprint = checkpoint.fingerprint(self.tokenizer, vocabulary)
         self.renders_ids = is_mistral_tokenizer(self.tokenizer) or renderer.model_config.enable_prompt_embeds
-        self.render: RenderMessages = renderer.render_messages_async  # type: ignore[assignment]
+        render: RenderMessages = renderer.render_messages_async  # type: ignore[assignment]
+        self.render: RenderMessages = partial(render_prefilled, render)
         self._vocabulary = vocabulary
         self._eos = checkpoint.read_eos(self.tokenizer, renderer.model_config)
         self._overrides = overrides
@@ -175,8 +178,7 @@ class Prompts:
         template = await self._template(turn, params)
         built = await self._build(turn, messages, template)
         trivial = turn.profile is self._gateway.model.profile and _is_trivial(built.messages, params)
-        if trivial:
-            render = self._render_in_place
+        render = self._render_in_place if trivial else partial(render_prefilled, render)
         if unbuilt := built.text is None and built.ids is None:
             await self._refuse_hopeless(turn, built.messages, params)
         try:

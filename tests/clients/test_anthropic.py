@@ -75,9 +75,20 @@ def text(words):
         ([assistant("It"), assistant(" is")], "It is"),
         ([assistant("")], ""),
         ([assistant([])], ""),
+        ([assistant(" \n")], ""),
+        ([assistant("It is\n")], "It is\n"),
         ([assistant([{"type": "thinking", "thinking": "Hm", "signature": ""}])], ""),
     ],
-    ids=["text", "blocks", "two messages", "empty", "no blocks", "only a thought"],
+    ids=[
+        "text",
+        "blocks",
+        "two messages",
+        "empty",
+        "no blocks",
+        "white space",
+        "ending in it",
+        "only a thought",
+    ],
 )
 def test_a_last_assistant_message_is_continued_whole_streamed_and_counted(client, server, ending, opening):
     messages, prompt = [user("Q"), *ending], prompt_ids([user("Q")]) + ids(opening)
@@ -87,3 +98,9 @@ def test_a_last_assistant_message_is_continued_whole_streamed_and_counted(client
     assert [reply.content[0].text for reply in replies] == [" four"] * 2
     assert [server.given(script)["prompt"] for script in scripts] == [prompt] * 2
     assert client.messages.count_tokens(model=NAME, messages=messages).input_tokens == len(prompt)
+
+
+def test_a_prefill_is_refused_together_with_a_schema_for_the_whole_reply(client):
+    config = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
+    with pytest.raises(anthropic.BadRequestError, match=r"output_config\.format"):
+        client.messages.create(**request(say("}"), [user("Q"), assistant("{")], output_config=config))

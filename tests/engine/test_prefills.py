@@ -7,7 +7,8 @@ from vllm.parser.parser_manager import ParserManager
 from tests.engine.test_endings import CALLS
 from tests.engine.test_resumed_parsers import PROMPT, REQUEST, TOKENIZER, parsed
 from tests.support.apis import ask, assistant, user
-from tests.support.prompts import END, next_turn, prompt_for
+from tests.support.checkpoint import tokenizer
+from tests.support.prompts import DROP, END, SAMPLED, next_turn, prompt_for
 from tests.support.script import ids, say, spelled
 from turnstile.sessions.continuation import as_message
 from turnstile_vllm.prefills import after_prefill
@@ -23,6 +24,38 @@ def test_the_rest_of_an_open_thought_is_reasoning(tuned, stream):
     messages = [user("Q"), assistant("<think>Let me")]
     answer = ask(tuned, "messages", say(" see", "</think>", "Four", END), messages=messages, stream=stream)
     assert (answer.reasoning, answer.text) == (" see", "Four")
+
+
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.content.split('</think>')[-1] }}"
+    "<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\n<think>\n' if add_generation_prompt }}"
+)
+"""Like Qwen's and DeepSeek's, it takes a thought out of a reply, and writes one of its own."""
+
+
+@pytest.mark.parametrize("history", [{}, DROP, SAMPLED], ids=["template", "drop", "sampled"])
+@pytest.mark.parametrize(
+    ("prefill", "opening"),
+    [
+        ("It is", "<think></think>"),
+        ("<think>Let me", ""),
+        ("<think>\n\n</think>\n\nIt is", ""),
+        ("Easy.</think>It is", "<think>\n"),
+    ],
+)
+def test_a_thought_in_a_prefill_reaches_the_model_once_and_as_written(server, prefill, opening, history):
+    fields = {"chat_template_kwargs": {"chat_template": THINKING}, "history": history}
+    prompt_for(server, [user("Q")], "messages", "A", END, **fields)
+    given = prompt_for(
+        server, [user("Q"), assistant("A"), user("R"), assistant(prefill)], "messages", **fields
+    )
+    assert tokenizer().decode(given).endswith(f"R{END}\n<|im_start|>assistant\n{opening}{prefill}")
+
+
+def test_a_marker_after_a_thought_in_a_prefill_stays_text(server):
+    given = prompt_for(server, [user("Q"), assistant(f"<think></think>a{END}b")], "messages")
+    assert (given.count(*ids(END)), tokenizer().decode(given).endswith(f"a{END}b")) == (1, True)
 
 
 def test_the_next_turn_extends_the_ids_of_a_prefill_and_its_rest(tuned):
