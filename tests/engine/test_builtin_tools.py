@@ -5,13 +5,17 @@ from contextlib import ExitStack
 from uuid import uuid4
 
 import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
 
-from tests.engine.test_harmony import SPECIAL, ids, write_tokenizer
-from tests.support.apis import ask, ended, post
+from tests.engine.test_harmony import NEXT, SPECIAL, answering, encoding, ids, write_tokenizer
+from tests.support.apis import ask, ended, post, user
 from tests.support.checkpoint import write_config
+from tests.support.items import listed, new_conversation, reference, without_ids
 from tests.support.live import ENDLESS, Running
+from tests.support.open_responses import assert_conforms
 from tests.support.processes import Process, eventually, free_port, listening
-from tests.support.prompts import TOOLS
+from tests.support.prompts import TOOLS, prompt_for
 from tests.support.script import say
 from tests.support.server import SCRIPTED, environment
 from tests.support.stock import side_by_side
@@ -167,3 +171,70 @@ def test_a_function_call_that_was_cut_ends_alike_streamed_or_not(ours, chat_api,
     answer = ask(ours, chat_api, say(*call, step_ms=5), stream=stream, tools=tools[chat_api], **fields)
     assert (answer.finish, answer.stop) == ended(chat_api, why, "two")
     assert chat_api != "responses" or not says_a_call_finished(answer)
+
+
+def searched(server, word, **fields):
+    """A reply that thinks, searches, and answers with what it found."""
+    search = (
+        f'<|channel|>analysis<|message|>Hm{NEXT}analysis to=browser.search<|message|>{{"query": "{word}"}}'
+    )
+    replies = [say(*ids(search, "<|call|>")), say(*answering("A parrot.", "<|return|>"))]
+    with server.cued({word: replies}):
+        answer = ask(server, "responses", None, messages=[user(word)], max_tokens=200, **BROWSER, **fields)
+    answer.output = answer.events[-1].get("response", answer.events[-1])["output"]
+    assert [item["type"] for item in answer.output] == [
+        "reasoning",
+        "web_search_call",
+        "reasoning",
+        "message",
+    ]
+    return answer
+
+
+def test_a_search_is_taken_back_in_every_way(ours, word, stream):
+    conversation, copy = new_conversation(ours), new_conversation(ours, user(word))
+    first, output = (
+        searched(ours, word, stream=stream),
+        searched(ours, word, conversation=conversation).output,
+    )
+    ours.http.post(f"/v1/conversations/{copy}/items", json={"items": first.output}).raise_for_status()
+    ways = [
+        ("responses", [user(word), *first.output], {}),
+        ("responses", [user(word), *first.output], {"store": False}),
+        ("responses", [user(word), *map(reference, output)], {}),
+        ("responses", [], {"previous_response_id": first.id}),
+        ("responses", [], {"conversation": copy}),
+        ("chat", [], {"conversation": conversation}),
+    ]
+    for api, earlier, fields in ways:
+        given = prompt_for(ours, [*earlier, user("R")], api, *answering("<|return|>"), **fields)
+        expected = (
+            f"{word}{NEXT}final<|message|>A parrot.<|end|><|start|>user<|message|>R<|end|><|start|>assistant"
+        )
+        assert encoding().decode(given).endswith(expected), fields
+
+
+def test_a_search_is_stored_alike_streamed_or_not(ours, word):
+    conversations = [new_conversation(ours), new_conversation(ours)]
+    for conversation, stream in zip(conversations, (False, True), strict=True):
+        searched(ours, word, conversation=conversation, stream=stream)
+    whole, streamed = (without_ids(listed(ours, conversation)) for conversation in conversations)
+    assert streamed == whole
+
+
+def without_searches(sent):
+    """The Open Responses schema knows no built-in tool. vLLM streams a search's arguments as an MCP call's."""
+    if isinstance(sent, list):
+        kinds = [(one, one.get("item", one).get("type", "")) for one in sent]
+        return [
+            without_searches(one) for one, kind in kinds if "web_search" not in kind and "mcp" not in kind
+        ]
+    if "response" in sent:
+        return sent | {"response": without_searches(sent["response"])}
+    return sent | {name: without_searches(sent[name]) for name in ("tools", "output") if name in sent}
+
+
+def test_a_response_with_a_search_conforms(ours, word, stream):
+    events = searched(ours, word, stream=stream).events
+    TypeAdapter(list[Response | ResponseStreamEvent]).validate_python(events)
+    assert_conforms(*without_searches(events))

@@ -10,8 +10,10 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.support.apis import ask, assistant, ended, post, user
 from tests.support.checkpoint import write_config
+from tests.support.items import function, result_of
 from tests.support.live import Running
 from tests.support.loops import TASK, step, steps
+from tests.support.open_responses import assert_conforms
 from tests.support.prompts import SAMPLED, TOOLS, prompt_for
 from tests.support.script import say
 from tests.support.server import FORKED, SCRIPTED, Server
@@ -197,3 +199,34 @@ def test_what_needs_a_text_template_is_refused(harmony, field, value):
     fields = {"conversation": conversation, "add_generation_prompt": False, field: value}
     response = post(harmony, "chat", say(), **fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, field)
+
+
+CALLING = f"<|channel|>analysis<|message|>{THOUGHT}{NEXT}commentary to=functions.look<|message|>{{}}<|call|>"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"<|channel|>analysis<|message|>{THOUGHT}{NEXT}final<|message|>Hi<|return|>",
+        f"<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant{CALLING}",
+        "<|channel|>analysis<|message|>It is cut",
+        "<|channel|>final<|message|>It is cut",
+    ],
+    ids=["answer", "preamble and call", "cut thought", "cut answer"],
+)
+def test_responses_and_events_conform(harmony, reply, stream):
+    fields = {"tools": [function("look")], "max_tokens": len(ids(reply)), "stream": stream}
+    assert_conforms(*ask(harmony, "responses", say(*ids(reply)), **fields).events)
+
+
+def test_a_sealed_thought_returns_to_the_prompt_of_the_next_step(harmony, stream):
+    fields = {"tools": [function("look")], "store": False, "include": ["reasoning.encrypted_content"]}
+    events = ask(harmony, "responses", say(*ids(CALLING)), stream=stream, **fields).events
+    done = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
+    for thought, call in [events[-1].get("response", events[-1])["output"], *[done] * stream]:
+        sealed = {"type": "reasoning", "summary": [], "encrypted_content": thought["encrypted_content"]}
+        messages = [user("Q"), sealed, call, result_of(call)]
+        given = prompt_for(harmony, messages, "responses", *answering("<|return|>"), **fields)
+        assert f"analysis<|message|>{THOUGHT}<|end|>" in encoding().decode(given)
+        counted = harmony.http.post("/v1/responses/input_tokens", json={"input": messages, **fields})
+        assert counted.json()["input_tokens"] == len(given)
