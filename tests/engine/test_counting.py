@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.support.apis import PATHS, ask, assistant, post, request_body, user
+from tests.support.items import SHOWN, calling, function, new_conversation, reference, respond, result_of
 from tests.support.live import Running
 from tests.support.loops import TASK, steps
 from tests.support.prompts import DROP, END, EOS, KEEP, SAMPLED, prompt_for
@@ -94,3 +95,27 @@ def test_a_rendered_request_keeps_its_stops(server):
 
 def test_a_prefill_is_counted_and_rendered_open(server):
     assert_foretold(server, "messages", [user("Q"), assistant("It is")])
+
+
+def test_with_references_repeated_calls_and_tools_that_an_earlier_turn_declared(server):
+    declaring = {"type": "additional_tools", "role": "developer", "tools": [function("look")]}
+    first = respond(server, [declaring, user("Q")], calling())
+    (call,) = first["output"]
+    assert_foretold(server, "responses", [declaring, user("Q"), reference(call), result_of(call)])
+    for items in ([result_of(call)], [call, result_of(call)], [reference(call), result_of(call)], "R"):
+        assert_foretold(server, "responses", items, previous_response_id=first["id"])
+
+
+@pytest.mark.parametrize("ending", [[], ["It is"]], ids=["a question", "a cut reply"])
+def test_with_no_input(server, ending):
+    conversation = new_conversation(server, user("Q"))
+    if ending:
+        ask(server, "responses", say(*ending), input=None, max_tokens=2, conversation=conversation)
+    assert_foretold(server, "responses", [], input=None, conversation=conversation)
+
+
+def test_with_a_sealed_thought(tuned):
+    fields = {"tools": [function("look")], "store": False, "history": {"tokens": "canonical"}, **SHOWN}
+    thought, call = respond(tuned, [user("Q")], "<think>Let me look.</think>", calling(), **fields)["output"]
+    items = [user("Q"), {**thought, "content": None}, call, result_of(call)]
+    assert_foretold(tuned, "responses", items, **fields)
