@@ -186,7 +186,9 @@ def test_a_reminder_after_every_result_does_not_crowd_the_steps_out():
 
 def test_steps_of_a_fifth_of_the_context_do_not_move_the_prefix_every_time():
     text = "international " * 190
-    drops = [shortened([user("Task"), *flat(loop(count, text))], Window(1000, 50)).steps for count in range(30)]
+    drops = [
+        shortened([user("Task"), *flat(loop(count, text))], Window(1000, 50)).steps for count in range(30)
+    ]
     assert 0 < len(set(drops)) - 1 <= drops[-1] / 2
 
 
