@@ -30,6 +30,7 @@ from turnstile_vllm.chats import Chats
 from turnstile_vllm.engine import VllmEngine
 from turnstile_vllm.escaping import Escaping
 from turnstile_vllm.harmony import Harmony, harmony_thoughts
+from turnstile_vllm.harmony_events import HarmonyEvents
 from turnstile_vllm.harmony_prompts import HarmonyPrompts
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.media import media_fault
@@ -139,6 +140,7 @@ async def _hook_turns(
     hooks.install(PlainStreams(chat), on=[chat])
     if model.is_harmony:
         hooks.install(Harmony(), HarmonyPrompts(llm.model_config.max_model_len), on=[online])
+        hooks.install(HarmonyEvents(state.openai_serving_responses.tool_server))
     save_on_every_token()
 
 

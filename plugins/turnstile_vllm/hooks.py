@@ -23,6 +23,7 @@ from turnstile_vllm.calls import Calls
 from turnstile_vllm.chats import Chats
 from turnstile_vllm.command import Command
 from turnstile_vllm.harmony import Harmony
+from turnstile_vllm.harmony_events import HarmonyEvents
 from turnstile_vllm.harmony_prompts import HarmonyPrompts
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.outputs import Outputs
@@ -161,6 +162,10 @@ HOOKS = (
          "The same, for other models than gpt-oss."),
     Hook(f"{_RESPONSES}.serving:emit_tool_action_events", "previous_item", Harmony.browser_events,
          "It parses the arguments of a search that was cut, and would break the stream off."),
+    Hook(f"{_RESPONSES}.serving:emit_content_delta_events", "segment", HarmonyEvents.deltas,
+         "It streams a search as an MCP call too, which puts every later item at the wrong index."),
+    Hook(f"{_RESPONSES}.serving:reuse_streamed_item_ids", "", HarmonyEvents.reuse_ids,
+         "To store every item under the id that its stream gave it, so that a reference finds it."),
     Hook("vllm.entrypoints.anthropic.serving:_to_anthropic_stop_reason",
          "finish_reason stop_reason tool_used tool_complete", Chats.anthropic_stop_reason,
          "It takes a call for finished if its arguments are JSON, which some parsers make of any fragment."),

@@ -17,7 +17,7 @@ from tests.support.open_responses import assert_conforms
 from tests.support.processes import Process, eventually, free_port, listening
 from tests.support.prompts import TOOLS, prompt_for
 from tests.support.script import say
-from tests.support.server import SCRIPTED, environment
+from tests.support.server import NAME, SCRIPTED, environment
 from tests.support.stock import side_by_side
 
 PYTHON = {"tools": [{"type": "code_interpreter", "container": {"type": "auto"}}], "max_tool_calls": 1}
@@ -223,12 +223,10 @@ def test_a_search_is_stored_alike_streamed_or_not(ours, word):
 
 
 def without_searches(sent):
-    """The Open Responses schema knows no built-in tool. vLLM streams a search's arguments as an MCP call's."""
+    """The Open Responses schema knows no built-in tool."""
     if isinstance(sent, list):
         kinds = [(one, one.get("item", one).get("type", "")) for one in sent]
-        return [
-            without_searches(one) for one, kind in kinds if "web_search" not in kind and "mcp" not in kind
-        ]
+        return [without_searches(one) for one, kind in kinds if "web_search" not in kind]
     if "response" in sent:
         return sent | {"response": without_searches(sent["response"])}
     return sent | {name: without_searches(sent[name]) for name in ("tools", "output") if name in sent}
@@ -238,3 +236,22 @@ def test_a_response_with_a_search_conforms(ours, word, stream):
     events = searched(ours, word, stream=stream).events
     TypeAdapter(list[Response | ResponseStreamEvent]).validate_python(events)
     assert_conforms(*without_searches(events))
+
+
+@pytest.mark.parametrize(
+    ("call", "offered"),
+    [('<|channel|>analysis to=browser.search<|message|>{"query": "it"}', BROWSER), (f"{CODE}1", PYTHON)],
+    ids=["search", "code"],
+)
+def test_openais_sdk_follows_the_stream_and_can_refer_to_each_of_its_items(ours, word, call, offered):
+    replies = [say(*ids(call, "<|call|>")), say(*answering("A parrot.", "<|return|>"))]
+    with (
+        ours.cued({word: replies}),
+        ours.openai().responses.stream(model=NAME, input=word, **offered) as events,
+    ):
+        streamed = [event.item.to_dict() for event in events if event.type == "response.output_item.done"]
+        response = events.get_final_response()
+    assert [item["id"] for item in streamed] == [item.id for item in response.output]
+    end, referring = answering("<|return|>"), [user(word), *map(reference, streamed), user("R")]
+    chained = prompt_for(ours, [user("R")], "responses", *end, previous_response_id=response.id)
+    assert prompt_for(ours, referring, "responses", *end) == chained
