@@ -59,7 +59,7 @@ async def shorten(messages: Sequence[Message], window: Window, measure: Measure)
     if turns < cutter.last:
         return cutter.without(turns)
     before, latest = cutter.steps_of(turns - 1), cutter.steps_of(turns)
-    older = latest[:-1]
+    older = latest if await cutter.is_superseded(latest) else latest[:-1]
     if (
         before
         and await cutter.is_long(before, latest)
@@ -115,6 +115,15 @@ class _Cutter:
         sizes = [_size(self._messages[start:end]) for start, end in pairwise(self._starts)]
         return await self._first_fit([sizes], self.without)
 
+    async def is_superseded(self, latest: Sequence[Step]) -> bool:
+        """Whether the newest step overflows the context, and its user has spoken since. Then it may go."""
+        if not (latest and self._messages[-1]["role"] == "user" and text_of(self._messages[-1])):
+            return False
+        return (
+            await self._length(self.without(self.last, latest[:-1], remarks=False)) >= self._window.context
+            and await self._length(self.without(self.last, latest)) <= self._window.room
+        )
+
     async def is_long(self, before: Sequence[Step], latest: Sequence[Step]) -> bool:
         """Whether the steps of the turn before the last take over half of the room that there is for steps.
 
@@ -134,13 +143,13 @@ class _Cutter:
         if await self._length(cut(0)) <= self._window.room:
             return cut(0)
         if (least := await self._length(cut(len(steps)))) > self._window.room:
-            return cut(len(steps)) if await self._is_tolerable(least) else None
+            return cut(len(steps)) if await self._is_tolerable(least, runs[-1]) else None
         sizes = [[_step_size([self._messages[at] for at in step]) for step in run] for run in runs]
         return cut(await self._first_fit(sizes, cut, least, _STEPS_PER_MARK))
 
-    async def _is_tolerable(self, length: int) -> bool:
+    async def _is_tolerable(self, length: int, older: Sequence[Step]) -> bool:
         """A large newest step must not cost an agent its task, which may take a quarter of what is left."""
-        bare = await self._length(self.without(self.last, self.steps_of(self.last)[:-1], remarks=False))
+        bare = await self._length(self.without(self.last, older, remarks=False))
         return length <= bare + (self._window.context - bare) // 4
 
     async def _first_fit(
@@ -171,13 +180,13 @@ class _Cutter:
 
 
 def _turn_starts(messages: Sequence[Message]) -> list[int]:
-    roles = [message["role"] for message in messages]
-    # Anthropic's clients send a user's text along with tool results; it belongs to the same turn.
-    asks = [
-        at
-        for at, role in enumerate(roles)
-        if role == "user" and roles[at - 1 : at] not in (["user"], ["tool"])
-    ]
+    asks, previous = [], None
+    for at, role in enumerate(message["role"] for message in messages):
+        # Anthropic's clients send a user's text along with tool results; it belongs to the same turn.
+        if role == "user" and previous not in ("user", "tool"):
+            asks.append(at)
+        if not (previous == "tool" and role in INSTRUCTIONS):  # Even if an instruction stands between them.
+            previous = role
     return [0, *asks[1:]]
 
 

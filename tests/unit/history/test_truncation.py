@@ -199,3 +199,15 @@ def test_a_newest_step_that_takes_the_replys_room_does_not_take_the_task_too(ans
     kept = shortened([user("Task"), *flat(loop(30)), *said, *flat(loop(2, name="t")), *newest], window)
     assert kept.messages == [user("Task"), *said, *newest]
     assert window.room < length(kept.messages) < window.context
+
+
+def test_an_instruction_between_a_result_and_a_remark_starts_no_new_turn():
+    steps = [[*step, system("S"), user("Go on")] for step in loop(20)]
+    kept = shortened([user("Task"), *flat(steps)], Window(600, None))
+    assert (kept.messages[0], kept.turns, kept.steps > 0) == (user("Task"), 0, True)
+
+
+def test_a_user_who_speaks_after_a_result_that_overflows_is_answered():
+    stuck, window = [user("Task"), *flat(loop(2)), *step("big", PROSE * 50)], Window(400, None)
+    assert shortened([*stuck, user("Read less")], window) == Shortened([stuck[0], user("Read less")], steps=3)
+    assert shortened([*stuck, user(PROSE * 50)], window).messages[-1] == user(PROSE * 50)
