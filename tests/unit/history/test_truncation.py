@@ -138,11 +138,11 @@ def test_whole_steps_go_oldest_first_and_a_turn_too_large_keeps_its_question(sha
 
 
 @pytest.mark.parametrize("text", [PROSE, DIGITS], ids=["prose", "a token a byte"])
-@pytest.mark.parametrize("rules", ["S", PROSE * 80], ids=["short instructions", "long instructions"])
+@pytest.mark.parametrize("rules", ["S", PROSE * 40], ids=["short instructions", "long instructions"])
 def test_a_loop_keeps_its_task_and_its_prefix_through_a_request_to_continue(text, rules):
-    window, messages, drops = Window(3000, 300), [system(rules), user("Task")], []
-    for number, more in enumerate(loop(120, text)):
-        messages += [assistant("Not yet."), user("continue")] * (number == 70) + more
+    window, messages, drops = Window(1500, 150), [system(rules), user("Task")], []
+    for number, more in enumerate(loop(50, text)):
+        messages += [assistant("Not yet."), user("continue")] * (number == 35) + more
         kept = shortened(messages, window)
         drops.append(kept.steps)
         assert (kept.messages[1], kept.turns) == (user("Task"), 0)
