@@ -188,6 +188,7 @@ class Conversations:
         claim: Claim | None = None,
     ) -> Head:
         """A new conversation that shares nothing with this one, and so needs no lock on it."""
+        await self.wait_for_kept_turn(owner, conversation_id)
         source, position = await self.load(owner, conversation_id), new_position(owner)
         folder = conversation_folder(owner, position.id)
         entries = entries_before(source.entries, before)

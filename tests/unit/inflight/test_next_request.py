@@ -39,6 +39,7 @@ def test_whoever_needs_a_kept_turn_waits_for_as_long_as_its_commit_takes(world):
     following = Request(world, storage=Storage(conversation), gateway=there).admit()
     listing = world.start(there.sessions.conversations.wait_for_kept_turn(OWNER, conversation))
     response = world.start(there.sessions.responses.get(OWNER, kept.question))
+    fork = world.start(there.sessions.conversations.fork(OWNER, conversation, None))
     pass_time(world, 5)
     assert (following.status, listing.done(), response.done()) == (None, False, False)
 
@@ -47,6 +48,7 @@ def test_whoever_needs_a_kept_turn_waits_for_as_long_as_its_commit_takes(world):
     pass_time(world, 0.2)
     assert (following.say(END).status, listing.done(), response.result()["text"]) == (200, True, "a")
     assert world.texts(conversation)[:3] == [kept.question, "a", following.question]
+    assert world.texts(fork.result().id) == [kept.question, "a"]
 
 
 def test_a_turn_that_would_be_kept_but_has_its_client_is_still_a_conflict(world):
