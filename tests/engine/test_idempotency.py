@@ -6,10 +6,11 @@ from uuid import uuid4
 import openai
 import pytest
 
-from tests.support.apis import ask, ask_later, post, user
+from tests.support.apis import ask, ask_later, assistant, post, user
 from tests.support.live import ENDLESS, Running
+from tests.support.open_responses import assert_conforms
 from tests.support.processes import eventually
-from tests.support.prompts import END, TOOLS
+from tests.support.prompts import END, SAMPLED, TOOLS
 from tests.support.script import say
 from tests.support.server import NAME, OTHER_KEY
 
@@ -50,6 +51,21 @@ def test_a_repeated_turn_is_neither_generated_nor_stored_again(
     assert stream or repeat.events == first.events
     assert (len(server.events(script, "start")), count(client, conversation)) == (1, 2)
     assert post(server, api, script, **fields).headers["Idempotent-Replayed"] == "true"
+
+
+@pytest.mark.parametrize(
+    ("api", "fields"), [("chat", {}), ("responses", {}), ("responses", {"background": True})], ids=str
+)
+def test_a_repeat_has_the_headers_of_the_first(server, conversation, key, stream, api, fields):
+    script, messages = say("Hi", END), [user("Q"), assistant("Never said."), user("R")]
+    fields = {"conversation": conversation, "truncation": "auto", "history": SAMPLED, **fields}
+    first, repeat = (
+        {name: value for name, value in sent.headers.items() if name.startswith("turnstile-")}
+        for sent in (
+            post(server, api, script, messages=messages, stream=stream, headers=key, **fields) for _ in "12"
+        )
+    )
+    assert (len(first), repeat) == (3, first)
 
 
 def test_the_sdks_stream_helpers_put_a_replayed_call_together(client, conversation, key):
@@ -161,6 +177,7 @@ def test_a_replayed_response_has_the_events_of_the_first(tuned, key):
     first, repeat = (ask(tuned, "responses", script, stream=True, headers=key) for _ in range(2))
     kinds = [[kind for kind, _ in groupby(event["type"] for event in one.events)] for one in (first, repeat)]
     assert (repeat.reasoning, kinds[1]) == ("Hm.", kinds[0])
+    assert_conforms(*repeat.events)
 
 
 def test_a_streamed_repeat_of_a_running_background_response_begins_at_once(client, key):

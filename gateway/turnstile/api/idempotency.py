@@ -22,6 +22,12 @@ from turnstile.sessions.writes import EDIT_TIME
 
 _LONGEST_KEY = 255
 _REPLAYED = {"Idempotent-Replayed": "true", "X-Accel-Buffering": "no"}
+_REPORTED = {
+    "dropped_turns": "Turnstile-Dropped-Turns",
+    "dropped_steps": "Turnstile-Dropped-Steps",
+    "history_fallback": "Turnstile-History-Fallback",
+}
+"""The fields of a reply that are headers too."""
 
 adds_items = re.compile("/v1/conversations(/[^/]+/(items|fork))?").fullmatch
 """The routes that store something without taking a turn."""
@@ -71,15 +77,19 @@ class Keyed:
         return first if isinstance(first, Claim) else await self._replay(first, sessions, owner)
 
     async def _replay(self, result: Result, sessions: Sessions, owner: str) -> Response:
-        if "chunks" in result:
-            return _stream([f"data: {data}\n\n" for data in (*map(json.dumps, result["chunks"]), "[DONE]")])
+        if chunks := result.get("chunks"):
+            return _stream(chunks[0], [f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]")])
         body = result.get("body") or await sessions.responses.poll(owner, *result["response"])
         if not (self._streamed and body["object"] == "response"):
-            return JSONResponse(body, headers=_REPLAYED)
+            return JSONResponse(body, headers=_headers(body))
         if body.get("background"):
-            return _stream(resumed(sessions, owner, *result["response"]))
-        return _stream([as_sent(replayed(body))])
+            return _stream(body, resumed(sessions, owner, *result["response"]))
+        return _stream(body, [as_sent(replayed(body))])
 
 
-def _stream(events: Iterable[str] | AsyncIterator[str]) -> Response:
-    return StreamingResponse(events, headers=_REPLAYED, media_type="text/event-stream")
+def _stream(reply: Mapping[str, Any], events: Iterable[str] | AsyncIterator[str]) -> Response:
+    return StreamingResponse(events, headers=_headers(reply), media_type="text/event-stream")
+
+
+def _headers(reply: Mapping[str, Any]) -> dict[str, str]:
+    return _REPLAYED | {header: str(reply[name]) for name, header in _REPORTED.items() if name in reply}
