@@ -1,5 +1,6 @@
 """A background response's stream is resumed, and polling shows its output so far."""
 
+from collections import Counter
 from itertools import islice
 
 import openai
@@ -7,11 +8,15 @@ import pytest
 
 from tests.support.apis import ask, events_of, post
 from tests.support.inside import POISON
+from tests.support.items import function
 from tests.support.live import ENDLESS
+from tests.support.open_responses import assert_conforms
 from tests.support.processes import eventually
 from tests.support.prompts import END, TOOLS
 from tests.support.script import say
 from tests.support.server import NAME, OTHER_KEY
+from turnstile.api.replay import replayed
+from turnstile.sessions.progress import Progress
 
 CALL = '<tool_call>\n{"name": "look", "arguments": {"word": "owl"}}\n</tool_call>'
 THOUGHT = ("<think>", "Hm.", "</think>")
@@ -42,6 +47,31 @@ def test_a_stream_that_has_ended_is_given_again_from_any_event(tuned, pieces):
     assert resume(tuned, first.id) == first.events
     for after in (-1, 0, 4, len(first.events) - 2, len(first.events) - 1, 10**6):
         assert resume(tuned, first.id, starting_after=after) == first.events[after + 1 :]
+    assert_conforms(*first.events, tuned.http.get(f"/v1/responses/{first.id}").json())
+
+
+@pytest.mark.parametrize(
+    "tool", [function("look"), {"type": "custom", "name": "look"}], ids=["call", "custom"]
+)
+def test_wherever_a_log_breaks_off_the_rest_adds_up_to_the_same_stream(tuned, tool):
+    script = say(*THOUGHT, "Well", " then.", CALL.replace("word", "input"), END, step_ms=3)
+    first = ask(tuned, "responses", script, background=True, stream=True, tools=[tool]).events
+
+    def summed(events):
+        """The text of each kind of delta, and the count of each other event."""
+        sums = Counter()
+        for event in events:
+            key = event["type"], event.get("item_id"), event.get("output_index")
+            sums[key] = sums.get(key, "") + event["delta"] if "delta" in event else sums[key] + 1
+        return dict(sums)
+
+    for count in (0, *range(2, len(first))):
+        sent = Progress()
+        sent.take(first[:count])
+        rest = replayed(first[-1]["response"], sent, count)
+        assert summed([*first[:count], *rest]) == summed(first)
+        if tool["type"] == "function":  # The schema has no other tools.
+            assert_conforms(*rest[:-1])
 
 
 def test_the_sdk_takes_up_a_stream_where_it_left_off(client):
@@ -76,6 +106,7 @@ def test_polling_shows_the_output_so_far(tuned):
     assert later.output_text.startswith(early.output_text)
     assert final.output_text.startswith(later.output_text)
     assert list(client.responses.retrieve(response_id, stream=True))[-1].response == final
+    assert_conforms(*(one.to_dict() for one in (early, later, final)))
 
 
 def test_deleting_its_conversation_ends_a_resumed_stream(server, client):

@@ -17,6 +17,11 @@ LAST_EVENTS = {
 """By the response's status."""
 
 _TEXTS = ("output_text", "reasoning_text")
+_CALLS = {
+    "function_call": ("arguments", "response.function_call_arguments"),
+    "custom_tool_call": ("input", "response.custom_tool_call_input"),
+}
+"""The field that is streamed, and how the types of its events begin."""
 
 
 def as_sent(events: Iterable[Event]) -> str:
@@ -33,43 +38,44 @@ def replayed(response: Mapping[str, Any], sent: Progress | None = None, first: i
     sent = sent or Progress()
     for index, item in enumerate(response["output"]):
         begun_item = sent.items.get(index)
-        if index not in sent.done and (begun_item or item)["type"] == item["type"]:
-            rest = _item_events(item, begun_item, has_part=index in sent.with_part)
-            events += [{**event, "output_index": index} for event in rest]
+        if not sent.is_done(index) and (begun_item or item)["type"] == item["type"]:
+            events += [
+                {**event, "output_index": index}
+                for event in _item_events(item, begun_item)
+                if "delta" in event or event.get("content_index") or (event["type"], index) not in sent.seen
+            ]
     events.append({"type": LAST_EVENTS[response["status"]], "response": response})
     return [{**event, "sequence_number": number} for number, event in enumerate(events, first)]
 
 
-def _item_events(item: Item, begun: Item | None, *, has_part: bool) -> Iterator[Event]:
-    """`begun` is as much of the item as has been sent."""
-    is_call = item["type"] == "function_call"
+def _item_events(item: Item, begun: Item | None) -> Iterator[Event]:
+    """`begun` is as much of the item as has been sent, and the deltas hold only the rest."""
+    name, kind = _CALLS.get(item["type"], (None, None))
     if begun is None:
-        empty: Event = {"arguments": ""} if is_call else {"content": []} if item.get("content") else {}
+        empty: Event = {name: ""} if name else {"content": []} if item.get("content") else {}
         begun = {**item, **empty, "status": "in_progress"}
-        yield {"type": "response.output_item.added", "item": begun}
-    item = {**item, **{name: begun[name] for name in ("id", "call_id") if name in begun}}
+    yield {"type": "response.output_item.added", "item": begun}
+    item = {**item, **{field: begun[field] for field in ("id", "call_id") if field in begun}}
     within = {"item_id": item["id"]}
-    if is_call:
-        arguments, kind = item["arguments"], "response.function_call_arguments"
-        if rest := _rest(arguments, begun.get("arguments") or ""):
+    if name:
+        if rest := _rest(item[name], begun.get(name) or ""):
             yield {"type": f"{kind}.delta", "delta": rest, **within}
-        yield {"type": f"{kind}.done", "name": item["name"], "arguments": arguments, **within}
-    had = "".join(part.get("text", "") for part in begun.get("content") or ()) if has_part else None
+        yield {"type": f"{kind}.done", "name": item["name"], name: item[name], **within}
+    had = "".join(part.get("text", "") for part in begun.get("content") or ())
     for index, part in enumerate(item.get("content") or ()):
         if part["type"] in _TEXTS:
-            for event in _part_events(part, None if index else had):
+            for event in _part_events(part, "" if index else had):
                 yield {**event, **within, "content_index": index}
     yield {"type": "response.output_item.done", "item": item}
 
 
-def _part_events(part: Mapping[str, Any], had: str | None) -> Iterator[Event]:
+def _part_events(part: Mapping[str, Any], had: str) -> Iterator[Event]:
     text = f"response.{part['type']}"
-    logprobs = {"logprobs": part.get("logprobs") or []} if part["type"] == "output_text" else {}
-    if had is None:
-        yield {"type": "response.content_part.added", "part": {**part, "text": ""}}
-        yield {"type": f"{text}.delta", "delta": part["text"], **logprobs}
-    elif rest := _rest(part["text"], had):
-        yield {"type": f"{text}.delta", "delta": rest, **{name: [] for name in logprobs}}
+    logprobs = {"logprobs": part["logprobs"]} if part["type"] == "output_text" else {}
+    no_logprobs: Event = {name: [] for name in logprobs}
+    yield {"type": "response.content_part.added", "part": {**part, "text": "", **no_logprobs}}
+    if rest := _rest(part["text"], had):
+        yield {"type": f"{text}.delta", "delta": rest, **(no_logprobs if had else logprobs)}
     yield {"type": f"{text}.done", "text": part["text"], **logprobs}
     yield {"type": "response.content_part.done", "part": part}
 

@@ -26,31 +26,30 @@ class Progress:
 
     items: dict[int, Item] = field(default_factory=dict)
     """By their `output_index`."""
-    done: set[int] = field(default_factory=set)
-    with_part: set[int] = field(default_factory=set)
-    """The items for which a part has been announced."""
+    seen: set[tuple[str, int]] = field(default_factory=set)
+    """The type and the `output_index` of each event."""
 
     def copy(self) -> "Progress":
-        return Progress(dict(self.items), set(self.done), set(self.with_part))
+        return Progress(dict(self.items), set(self.seen))
+
+    def is_done(self, index: int) -> bool:
+        return ("response.output_item.done", index) in self.seen
 
     def take(self, events: Iterable[Event]) -> None:
         for (kind, index), group in groupby(
             events, lambda event: (event["type"], event.get("output_index", 0))
         ):
             run = list(group)
+            self.seen.add((kind, index))
             if kind in ("response.output_item.added", "response.output_item.done"):
                 self.items[index] = run[-1]["item"]
-                if kind.endswith("done"):
-                    self.done.add(index)
-            elif kind.endswith("_part.added"):
-                self.with_part.add(index)
             elif index in self.items and (kind in _FIELDS or kind in _PARTS):
                 self.items[index] = _extended(self.items[index], kind, "".join(one["delta"] for one in run))
 
     def output(self, status: str) -> list[Item]:
         """An item that is not done has this `status`."""
         return [
-            item if index in self.done else {**item, "status": status} for index, item in self.items.items()
+            item if self.is_done(index) else {**item, "status": status} for index, item in self.items.items()
         ]
 
 
