@@ -90,8 +90,7 @@ class Gateway:
         await self._tasks.close()
         await self.engine.close()
         if self.sessions:
-            await self.sessions.responses.events.close()
-            await self.sessions.store.close()
+            await self.sessions.close()
 
     def engine_trouble(self) -> str | None:
         return self.engine.trouble()

@@ -26,6 +26,12 @@ class Sessions:
         self.repeats = Repeats(store, settings)
         self.room = Room(store)
         self.trajectories = Trajectories(store, settings, self._cache, self.room)
+        self.is_closed = False
+
+    async def close(self) -> None:
+        await self.responses.events.close()
+        self.is_closed = True
+        await self.store.close()
 
     def notebook(
         self,
