@@ -11,6 +11,7 @@ import redis
 
 from tests.support.apis import ask, events_of, post, user
 from tests.support.live import ENDLESS, Running, hanging_up
+from tests.support.open_responses import assert_conforms
 from tests.support.processes import Valkey, eventually
 from tests.support.prompts import END, SAMPLED, next_turn, prompt_for
 from tests.support.script import ids, say
@@ -76,6 +77,14 @@ def test_a_background_turn_is_followed_and_cancelled_on_another_replica(replicas
         assert there.http.post(f"/v1/conversations/{conversation}/cancel").json()["id"] == response_id
         assert post(there, "chat", say(END), conversation=conversation).status_code == 200
         assert events_of(resumed.read().decode()) == running.answer.result().events[3:]
+
+
+def test_a_background_response_is_cancelled_though_its_replica_is_slow_to_answer(replicas):
+    here, there = replicas
+    started = post(here, "responses", say(step_ms=20), background=True, max_tokens=ENDLESS).json()
+    here.process.send_signal(signal.SIGSTOP)
+    Timer(0.8, here.process.send_signal, [signal.SIGCONT]).start()
+    assert there.openai().responses.cancel(started["id"]).status == "cancelled"
 
 
 def test_a_response_cancelled_from_elsewhere_comes_back_whole(replicas):
@@ -170,3 +179,4 @@ def test_after_kill_9_every_acknowledged_turn_is_there_and_no_half_turn(replicas
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert (events[-1].type, events[-1].response.output_text) == ("response.failed", text)
     assert text
+    assert_conforms(*events_of(survivor.http.get(f"/v1/responses/{background}?stream=true").text)[-4:])

@@ -10,14 +10,16 @@ from uuid import uuid4
 
 import pytest
 
-from tests.support.apis import ask, post, user
+from tests.support.apis import ask, events_of, post, user
 from tests.support.episodes import Episode
 from tests.support.live import Running
+from tests.support.open_responses import assert_conforms
 from tests.support.processes import Valkey, eventually, program
 from tests.support.prompts import END, SAMPLED
 from tests.support.script import ids, say
 from tests.support.server import FORKED, OTHER_KEY, ROOT, Server
 from tests.support.talkers import listed
+from turnstile.api.open_responses import conforming_response
 
 FIRST_RELEASE = "6a5ef68"
 OLD, NEW = 0, 1
@@ -124,7 +126,16 @@ def test_under_load_turns_alternate_between_the_releases_and_every_prompt_is_rig
             assert len(items_in(old, talk.conversation)) == 2 * len(talk.questions)
         else:
             for response in talk.responses[-2:]:
-                assert old.openai().responses.retrieve(response) == new.openai().responses.retrieve(response)
+                stored, given = (one.http.get(f"/v1/responses/{response}").json() for one in replicas)
+                assert conforming_response(stored) == given
+
+
+def test_what_the_old_release_stored_conforms_and_can_be_streamed(replicas):
+    old, new = replicas
+    path = f"/v1/responses/{ask(old, 'responses', say('Hi', END), background=True, stream=True).id}"
+    events = events_of(new.http.get(path, params={"stream": True}).text)
+    assert [event["delta"] for event in events if "delta" in event] == ["Hi"]
+    assert_conforms(*events, new.http.get(path).json(), new.http.post(f"{path}/cancel").json())
 
 
 def test_a_resent_transcript_finds_the_notes_of_either_release(pair, chat_api):

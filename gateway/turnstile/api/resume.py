@@ -6,11 +6,13 @@ because its process died or lost the store, is the rest made up from the respons
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
+from typing import Any, TypeVar
 
 from turnstile.api.errors import error_event
+from turnstile.api.open_responses import conforming_response
 from turnstile.api.replay import LAST_EVENTS, as_sent, replayed
 from turnstile.errors import Refusal, Unavailable
 from turnstile.sessions.events import PERIOD, Event
@@ -22,6 +24,8 @@ _LAST_BATCH_TIME = 3.0
 """How long after its response has ended a log may still be completed."""
 _QUIET_TIME = 5.0
 """Without a comment now and then, a proxy gives up on a quiet stream."""
+
+_T = TypeVar("_T")
 
 
 async def resumed(
@@ -47,14 +51,14 @@ class _Follower:
     def __init__(self, sessions: Sessions, owner: str, response_id: str, cursor: Cursor) -> None:
         self._sessions = sessions
         self._cursor = cursor
-        self._response = partial(sessions.responses.poll, owner, response_id, cursor.version)
+        self._poll = partial(sessions.responses.poll, owner, response_id, cursor.version)
 
     async def events(self, after: int) -> AsyncGenerator[list[Event], None]:
         """A page for each look at the store, so that many are empty."""
         cursor, now = self._cursor, asyncio.get_running_loop().time
         give_up_at = math.inf
         while True:
-            events = await self._read()
+            events = await self._patiently(partial(cursor.read, self._sessions.store))
             for event in events:
                 if event["type"] in LAST_EVENTS.values():
                     event["response"] = await self._response()
@@ -70,17 +74,21 @@ class _Follower:
                 give_up_at = now() + _LAST_BATCH_TIME
             await asyncio.sleep(PERIOD)
 
-    async def _read(self) -> list[Event]:
+    async def _patiently(self, read: Callable[[], Awaitable[_T]]) -> _T:
         """Waits for a store that is down, as the response itself does."""
         now = asyncio.get_running_loop().time
         deadline = now() + self._sessions.settings.commit_time
-        while True:
+        while not self._sessions.is_closed:
             try:
-                return await self._cursor.read(self._sessions.store)
+                return await read()
             except Unavailable:
                 if now() >= deadline:
                     raise
                 await asyncio.sleep(PERIOD)
+        raise Unavailable("This server is shutting down; resume the stream again.")
+
+    async def _response(self) -> dict[str, Any]:
+        return conforming_response(await self._patiently(self._poll))
 
     async def _is_running(self) -> bool:
         return (await self._response())["status"] in RUNNING

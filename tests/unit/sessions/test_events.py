@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+from itertools import cycle
+from unittest.mock import AsyncMock
 
 import pytest
 
 from tests.support.apis import events_of
 from tests.unit.sessions.turns import OWNER, Metered, Turn
 from turnstile.api.resume import resumed
-from turnstile.errors import StoreFull, Unsettled
+from turnstile.errors import StoreFull, Unavailable, Unsettled
 from turnstile.sessions.events import events_in
 from turnstile.sessions.session import Sessions, Storage
 from turnstile.settings import Settings
@@ -63,12 +65,13 @@ async def test_many_streams_share_one_write_and_a_poll_reads_only_what_is_new(st
     here, there = (Sessions(Metered(store), Settings()) for _ in range(2))
     streams = [await Stream.begin(here) for _ in range(8)]
     await flush(here)
+    here.store.write = write = AsyncMock(wraps=store.write)
     for _ in range(40):
-        here.store.work.clear()
         for stream in streams:
             stream.say("ab")
         await flush(here)
-        assert here.store.work["calls"] == 1
+    # Their leases are renewed meanwhile, which puts nothing.
+    assert [len(call.args[0]) for call in write.call_args_list if call.args[0][0].put] == [8] * 40
     costs = []
     for _ in range(2):
         there.store.work.clear()
@@ -154,3 +157,35 @@ async def test_a_log_that_breaks_off_is_completed_from_its_response(store):
         "completed",
     ]
     assert await after(4) == ["completed"]
+
+
+async def test_a_resumed_stream_waits_out_a_failure_at_any_read(store):
+    here, there = Sessions(store, Settings()), Sessions(Metered(store), Settings())
+    stream = await Stream.begin(here)
+    await stream.turn.end("")
+    stream.add("response.completed")
+    await flush(here)
+    version = (await here.responses.cursor(OWNER, stream.id)).version
+    fails = cycle([True, False])
+
+    async def flaky(places):
+        if next(fails):
+            raise Unavailable("It is down.")
+        return await store.read(places)
+
+    there.store.read = flaky
+    events = events_of("".join([page async for page in resumed(there, OWNER, stream.id, version)]))
+    assert events[-1]["response"]["status"] == "completed"
+
+
+async def test_a_server_that_goes_down_tells_its_followers_to_resume_again(store):
+    here, there = Sessions(store, Settings()), Sessions(Metered(store), Settings())
+    there.store.close = AsyncMock()  # The other one still needs it.
+    stream = await Stream.begin(here)
+    await flush(here)
+    pages = resumed(there, OWNER, stream.id)
+    await anext(pages)
+    await there.close()
+    (last,) = events_of(await anext(pages))
+    assert (last["code"], "resume the stream again" in last["message"]) == ("server_error", True)
+    await stream.turn.end()

@@ -1,10 +1,15 @@
-"""Stored responses. These routes take the place of vLLM's own, whose store knows no owners."""
+"""Stored responses. These routes take the place of vLLM's own, whose store knows no owners.
 
+An earlier release may have stored a response, or be running it, so each is made to conform on its way out.
+"""
+
+from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 from starlette.responses import StreamingResponse
 
+from turnstile.api.open_responses import conforming_response
 from turnstile.api.resume import resumed
 from turnstile.api.routes.dependencies import Owner, TheGateway, TheSessions
 from turnstile.api.routes.pages import Page
@@ -12,6 +17,9 @@ from turnstile.errors import NotFound, Refusal
 from turnstile.sessions.responses import RUNNING
 
 router = APIRouter(prefix="/v1/responses/{response_id}", tags=["responses"])
+
+_CANCEL_TRIES = 6
+"""Each waits half a second. If a response is stored as running, some process has it, and may be busy."""
 
 
 @router.get("")
@@ -24,7 +32,7 @@ async def retrieve_response(
 ) -> Any:
     """With `stream`, a background response's events: all, or those that follow `starting_after`."""
     if not stream:
-        return await sessions.responses.poll(owner, response_id)
+        return conforming_response(await sessions.responses.poll(owner, response_id))
     if not (await sessions.responses.get(owner, response_id)).get("background"):
         raise Refusal("Only a response that was created with `background` can be streamed again.", "stream")
     events = resumed(sessions, owner, response_id, after=-1 if starting_after is None else starting_after)
@@ -47,12 +55,15 @@ async def list_input_items(response_id: str, page: Page, sessions: TheSessions, 
 @router.post("/cancel")
 async def cancel_response(response_id: str, gateway: TheGateway, owner: Owner) -> Any:
     """Cancel a response, in the background or not. One that has ended already is returned as it is."""
-    try:
-        response = await gateway.cancels.cancel(owner, response_id)
-    except NotFound:
-        response = None
-    if response:
-        return {**response, "status": "cancelled"} if response["status"] in RUNNING else response
-    if gateway.sessions is None:
-        raise NotFound("response")
-    return await gateway.sessions.responses.poll(owner, response_id)
+    for _ in range(_CANCEL_TRIES):
+        with suppress(NotFound):
+            if live := await gateway.cancels.cancel(owner, response_id):
+                return conforming_response(
+                    {**live, "status": "cancelled"} if live["status"] in RUNNING else live
+                )
+        if gateway.sessions is None:
+            raise NotFound("response")
+        stored = await gateway.sessions.responses.poll(owner, response_id)
+        if stored["status"] not in RUNNING:
+            break
+    return conforming_response(stored)
