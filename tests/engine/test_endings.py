@@ -16,7 +16,7 @@ from tests.support.script import ids, say
 from tests.support.server import KEY, NAME
 from tests.support.sockets import raw_request
 from tests.support.stock import side_by_side
-from tests.support.trajectories import Episode, sampled_in
+from tests.support.trajectories import Trajectory, sampled_in
 
 CONNECTOR = {
     "kv_connector": "Connector",
@@ -181,7 +181,7 @@ def test_a_turn_that_vllm_aborted_is_stored_as_incomplete(ours, conversation, pa
 
 @pytest.mark.parametrize("path", ABORTS)
 def test_a_trajectory_says_that_vllm_aborted_a_turn(ours, path, chat_api, stream):
-    running = Running(episode := Episode(ours), chat_api, stream=stream)
+    running = Running(episode := Trajectory(ours), chat_api, stream=stream)
     running.entry(tokens=2)
     ours.http.post(path, json={}).raise_for_status()
     answer = running.answer.result()

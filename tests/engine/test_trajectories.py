@@ -14,7 +14,7 @@ from tests.support.live import ENDLESS, Running
 from tests.support.prompts import END, EOS, SAMPLED, TOOLS, next_turn, prompt_for
 from tests.support.script import ids, say, spelled
 from tests.support.server import KEY, NAME, OTHER_KEY
-from tests.support.trajectories import Episode, sampled_in
+from tests.support.trajectories import Trajectory, sampled_in
 
 HELLO = spelled("Hello")
 """The tokenizer would give other ids for this text."""
@@ -25,7 +25,7 @@ CALL = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
 
 @pytest.fixture
 def episode(server):
-    return Episode(server)
+    return Trajectory(server)
 
 
 def logprobs(count):
@@ -240,7 +240,7 @@ def test_notes_belong_to_their_trajectory_alone(server, episode):
     ours, theirs = ([user(uuid4().hex), assistant("Hello"), user("Again")] for _ in range(2))
     ask(episode, "chat", say(*HELLO, END), messages=ours[:1])
     ask(server, "chat", say(*HELLO, END), messages=theirs[:1], history=SAMPLED)
-    for at, messages in ((server, ours), (Episode(server), ours), (episode, theirs)):
+    for at, messages in ((server, ours), (Trajectory(server), ours), (episode, theirs)):
         asker = SimpleNamespace(http=at.http, given=server.given)
         assert prompt_for(asker, messages, history=SAMPLED) == prompt_for(server, messages)
 
@@ -299,7 +299,9 @@ def test_what_cannot_be_recorded_is_refused(episode, api, fields, named):
 
 def test_a_repeat_is_not_answered_from_another_trajectory(server, episode):
     script, headers = say(END), {"Idempotency-Key": uuid4().hex}
-    responses = [post(at, "responses", script, headers=headers) for at in (episode, episode, Episode(server))]
+    responses = [
+        post(at, "responses", script, headers=headers) for at in (episode, episode, Trajectory(server))
+    ]
     assert [response.is_success for response in responses] == [True, True, False]
     assert len(episode.rollouts()) == 1
 
@@ -344,7 +346,7 @@ def test_sixteen_episodes_of_the_agents_sdk_that_look_alike_each_get_their_own_i
     async def run_all():
         return await asyncio.gather(*(run(episode, n % 2) for n, episode in enumerate(episodes)))
 
-    episodes = [Episode(tuned) for _ in range(16)]
+    episodes = [Trajectory(tuned) for _ in range(16)]
     calls = [say("<think>", *spelled(f"plan {n}."), "</think>", CALL, END) for n in range(16)]
     answers = [say("<think>", *spelled(f"found {n}"), "</think>", *HELLO, END) for n in range(16)]
     cues = {"What is a stile?": calls} | {f"plan {n}.": [answers[n]] for n in range(16)}

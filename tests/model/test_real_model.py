@@ -11,7 +11,7 @@ from tests.support.apis import ask, assistant, user
 from tests.support.checkpoint import MODEL
 from tests.support.processes import eventually
 from tests.support.server import KEY, NAME, ROOT
-from tests.support.trajectories import Episode
+from tests.support.trajectories import Trajectory
 
 COUNT = [user("Count from 1 to 10, separated by commas.")]
 
@@ -79,7 +79,7 @@ def test_penalties_give_the_same_tokens_as_transformers(chat, penalty):
 
 
 def test_a_trajectorys_logprobs_are_those_of_one_forward_pass_over_its_ids(real_server):
-    episode, messages = Episode(real_server), []
+    episode, messages = Trajectory(real_server), []
     for question, fields in (
         ("Make up a word.", {"stream": True}),
         ("Count from 1 to 10, separated by commas.", {"stop": "3", "temperature": 0}),

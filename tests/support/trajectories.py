@@ -5,7 +5,7 @@ import httpx
 from tests.support.processes import eventually
 
 
-class Episode:
+class Trajectory:
     """Stands in for its server in `tests.support.apis` and `live`, whose requests are then recorded."""
 
     def __init__(self, server):
