@@ -20,7 +20,9 @@ _TRAJECTORY = "turnstile.trajectory"
 # Anthropic's SDK adds a `/v1` of its own to the base URL that OpenAI's takes as it is.
 _BELOW = re.compile("/v1/trajectories/(?P<id>[^/]+)(?:/v1)?(?P<route>/v1/.*)", re.DOTALL)
 
-_SERVED = re.compile("/v1/(chat/completions|(responses|messages|models|conversations|requests)(/.*)?)")
+_SERVED = re.compile(
+    "/v1/(chat/completions(/render)?|(responses|messages|models|conversations|requests)(/.*)?)"
+)
 """The APIs that are recorded, and what their clients call besides. Any other could sample unrecorded."""
 
 
@@ -51,11 +53,13 @@ class Recorded:
         below = _BELOW.fullmatch(get_route_path(scope)) if scope["type"] == "http" else None
         if below is None:
             return await self._app(scope, receive, send)
+        # The router would answer a trailing slash with a redirect to plain `/v1`, which records nothing.
+        route = below["route"].rstrip("/")
         try:
-            await _check(scope, below["id"], below["route"])
+            await _check(scope, below["id"], route)
         except Refusal as refusal:
-            return await error_response(refusal, below["route"])(scope, receive, send)
-        path = scope["path"].removesuffix(below[0]) + below["route"]
+            return await error_response(refusal, route)(scope, receive, send)
+        path = scope["path"].removesuffix(below[0]) + route
         inner = {**scope, "path": path, "raw_path": None, _TRAJECTORY: below["id"]}
         return await self._app(inner, receive, send)
 
