@@ -13,6 +13,7 @@ from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 
 from turnstile.gateway import Gateway
 from turnstile.inflight.engine import Choice
+from turnstile.inflight.thinking import ThinkingBudget
 from turnstile.inflight.turn import Turn
 from turnstile.stops.loops import LoopGuard
 from turnstile.stops.matcher import Plan
@@ -114,10 +115,17 @@ class Admission:
         choice = Choice(state.request_index, prompt, reply, request.request_id, state.queue.request_id)
         state.detokenizer = ReplyText(entering.turn, choice)
         if entering.turn.is_recorded:
-            choice.logprobs = []
+            choice.logprobs, choice.thinking_budget = [], self._thinking_budget(entering.params)
         if entering.hides_logprobs and (processor := state.logprobs_processor):
             processor.num_logprobs = processor.logprobs = processor.cumulative_logprob = None
         entering.add(choice)
+
+    def _thinking_budget(self, params: SamplingParams) -> ThinkingBudget | None:
+        config = self._engine.vllm_config.reasoning_config
+        if params.thinking_token_budget is None or config is None:
+            return None
+        start, end = config.reasoning_start_token_ids, config.natural_reasoning_end_token_ids
+        return ThinkingBudget(params.thinking_token_budget, start, end) if start and end else None
 
     def _reply(self, entering: _Entering, decode: Callable[[int], str], prompt: Sequence[int]) -> Reply:
         settings, params, asked = self._gateway.settings, entering.params, entering.turn.options.loop_guard

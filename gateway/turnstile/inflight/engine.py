@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from turnstile.inflight.thinking import ThinkingBudget
 from turnstile.stops.endings import Cause, Ending
 from turnstile.stops.reply import Reply
 
@@ -23,6 +24,7 @@ class Choice:
     ending: Ending | None = None
     logprobs: list[float | None] | None = None
     """The sampler's for each token, if the turn is recorded. None for a token that was not sampled."""
+    thinking_budget: ThinkingBudget | None = None
     kept: bool = False
     """Whether its text is wanted even if its client hangs up."""
 

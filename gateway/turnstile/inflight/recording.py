@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from turnstile.errors import Failure, NotFound, Refusal
-from turnstile.history.messages import Message
 from turnstile.history.policy import Fallback
 from turnstile.history.prompt import Prompt
 from turnstile.inflight.engine import Choice
@@ -29,7 +28,7 @@ _FINISH_REASONS = {Cause.END_OF_TURN: "stop", Cause.STOP: "stop", Cause.ABORT: "
 
 
 class Recording:
-    """`begin`, `admit` each choice, perhaps `commit` it, and always `close`. Without `begin`, it only reads."""
+    """`begin`, `admit` each choice, perhaps `commit` it, and always `close`. Until `begin`, it only reads."""
 
     def __init__(self, trajectory: Trajectory) -> None:
         self.notes = TreeNotes(trajectory.tree)
@@ -46,13 +45,11 @@ class Recording:
         if self._mark:
             self._unrecorded[choice] = parent_of(prompt.base) if prompt and prompt.base else None, fallback
 
-    async def commit(
-        self, reply_id: str | None, choice: Choice, reply: Sequence[Message], noted: Noted | None
-    ) -> None:
-        """Record a choice whose `reply` the client gets, after any that built-in tools ran before it."""
+    async def commit(self, reply_id: str | None, choice: Choice, noted: Noted | None, *, calls: bool) -> None:
+        """Record a choice that the client gets, after any that called built-in tools before it."""
         rounds = [other for other in self._unrecorded if other.engine_group != choice.engine_group]
-        samplings = [self._sampling(reply_id, earlier) for earlier in rounds]
-        samplings.append(self._sampling(reply_id, choice, reply, noted))
+        samplings = [self._sampling(reply_id, earlier, calls=True) for earlier in rounds]
+        samplings.append(self._sampling(reply_id, choice, noted, calls=calls))
         for taken in (*rounds, choice):
             del self._unrecorded[taken]
         # A hang-up cancels the caller. The write has to go on, or nobody would know whether it was made.
@@ -87,18 +84,26 @@ class Recording:
                 self._is_marked = not ends
 
     def _sampling(
-        self, reply_id: str | None, choice: Choice, reply: Sequence[Message] = (), noted: Noted | None = None
+        self, reply_id: str | None, choice: Choice, noted: Noted | None = None, *, calls: bool = False
     ) -> Sampling:
-        (parent, fallback), ending, tokens = self._unrecorded[choice], _ending(choice), choice.reply.tokens
-        logprobs = (choice.logprobs or [])[: len(tokens)]
-        if len(logprobs) < len(tokens):
-            raise Failure("The engine did not give a logprob for every token, so this cannot be recorded.")
+        (parent, fallback), ending = self._unrecorded[choice], _ending(choice)
         finish_reason = _FINISH_REASONS.get(ending.cause, "length")
-        if ending.cause is Cause.END_OF_TURN and any(message.get("tool_calls") for message in reply):
+        if ending.cause is Cause.END_OF_TURN and calls:
             finish_reason = "tool_calls"
         outcome = Outcome(reply_id, choice.index, finish_reason, ending.stop_reason, fallback)
         note = noted and StoredNote(*noted[:2])
-        return Sampling(outcome, choice.prompt, Output.of(tokens, logprobs), parent, note)
+        return Sampling(outcome, choice.prompt, _output(choice), parent, note)
+
+
+def _output(choice: Choice) -> Output:
+    tokens = choice.reply.tokens
+    logprobs = (choice.logprobs or [])[: len(tokens)]
+    if len(logprobs) < len(tokens):
+        raise Failure("The engine did not give a logprob for every token, so this cannot be recorded.")
+    if choice.thinking_budget:
+        for position in choice.thinking_budget.forced(choice.prompt, tokens):
+            logprobs[position] = None
+    return Output.of(tokens, logprobs)
 
 
 def _ending(choice: Choice) -> Ending:

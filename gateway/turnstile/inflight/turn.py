@@ -486,20 +486,28 @@ class Turn:
             if is_cut:
                 outputs[-1] = {**outputs[-1], "status": "incomplete"}
             cut = written if is_cut and self.profile and len(self.choices) == 1 else None
-            noted = await self._record(choice, reply, response)
+            noted = await self._record(choice, reply, response, outputs)
             await self.session.commit(outputs, noted, response, cut, result)
             self._move("stored")
         elif (noted := await self._record(choice, reply, response)) and self._noting:
             await self._noting.write(noted, reply)
 
     async def _record(
-        self, choice: Choice, reply: Sequence[Message], response: Mapping[str, Any] | None
+        self,
+        choice: Choice,
+        reply: Sequence[Message],
+        response: Mapping[str, Any] | None,
+        stored: Sequence[Item] = (),
     ) -> Noted | None:
         """The reply's note, unless a trajectory has taken it together with the choice."""
-        noted = self._noting.note(choice, reply, response) if self._noting else None
         if self._recording is None:
-            return noted
-        await self._recording.commit(self.id, choice, reply, noted)
+            return self._noting.note(choice, reply, response) if self._noting else None
+        # Conversations share a trajectory's notes, so the ids of their items have to tell them apart.
+        items = response["output"] if response else stored
+        calls = any(message.get("tool_calls") for message in reply)
+        calls = calls or any(item["type"] == "function_call" for item in items)
+        noted = self._noting.note(choice, reply, {"output": items}) if self._noting else None
+        await self._recording.commit(self.id, choice, noted, calls=calls)
         return None
 
     # Close
