@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.support.apis import ask, user
 from tests.support.script import say
 from tests.support.server import KEY
+from tests.support.trajectories import Trajectory
 
 OPERATIONS = [
     "GET /ready",
@@ -28,6 +29,9 @@ OPERATIONS = [
     "DELETE /v1/responses/{response_id}",
     "GET /v1/responses/{response_id}/input_items",
     "POST /v1/responses/{response_id}/cancel",
+    "POST /v1/trajectories",
+    "GET /v1/trajectories/{trajectory_id}",
+    "DELETE /v1/trajectories/{trajectory_id}",
 ]
 EXAMPLES = 15
 
@@ -43,15 +47,18 @@ def schema(server):
 def existing(server):
     """Ids that are real, without which nearly every case would end at a 404."""
     conversation = server.http.post("/v1/conversations", json={"items": [user("Hello")]}).json()["id"]
+    ask(trajectory := Trajectory(server), "chat", say("Hi<|im_end|>"))
     return {
         "conversation_id": conversation,
         "item_id": server.http.get(f"/v1/conversations/{conversation}/items").json()["first_id"],
         "response_id": ask(server, "responses", say("Hi<|im_end|>")).id,
+        "trajectory_id": trajectory.id,
     }
 
 
 def test_every_route_of_ours_is_listed_here(schema):
     ours = ("/ready", "/live", "/v1/turnstile", "/v1/requests", "/v1/conversations", "/v1/responses/{")
+    ours += ("/v1/trajectories",)
     paths = schema.raw_schema["paths"]
     listed = {f"{method.upper()} {path}" for path in paths if path.startswith(ours) for method in paths[path]}
     assert listed == set(OPERATIONS)

@@ -19,6 +19,7 @@ from tests.support.prompts import TOOLS, prompt_for
 from tests.support.script import say
 from tests.support.server import NAME, SCRIPTED, environment
 from tests.support.stock import side_by_side
+from tests.support.trajectories import Trajectory, sampled_in
 
 PYTHON = {"tools": [{"type": "code_interpreter", "container": {"type": "auto"}}], "max_tool_calls": 1}
 BROWSER = {"tools": [{"type": "web_search_preview"}], "max_tool_calls": 1}
@@ -79,6 +80,16 @@ def says_a_call_finished(answer):
 def test_a_finished_call_is_run(ours, tools, word, stream, fields):
     answer = ask(ours, "responses", say(*ids(CODE, word, "<|call|>")), stream=stream, **PYTHON, **fields)
     assert (ran(tools, word), answer.finish) == (True, "completed")
+
+
+def test_a_trajectory_has_what_was_sampled_before_and_after_a_call(ours, word, stream):
+    trajectory, script = Trajectory(ours), say(*ids(CODE, word, "<|call|>"))
+    ask(trajectory, "responses", script, stream=stream, **PYTHON)
+    rollouts, given = trajectory.rollouts(), ours.events(script, "start")
+    assert (len(rollouts), rollouts[0]["turns"][0]["finish_reason"]) == (2, "tool_calls")
+    assert [(rollout["token_ids"], sampled_in(rollout)) for rollout in rollouts] == [
+        (entry["prompt"] + script["say"], script["say"]) for entry in given
+    ]
 
 
 def test_a_cancel_runs_nothing_as_on_stock(servers, tools, word):

@@ -10,6 +10,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.support.apis import ask, assistant, ended, post, user
 from tests.support.checkpoint import write_config
+from tests.support.episodes import Episode
 from tests.support.items import function, result_of
 from tests.support.live import Running
 from tests.support.loops import TASK, step, steps
@@ -17,6 +18,7 @@ from tests.support.open_responses import assert_conforms
 from tests.support.prompts import SAMPLED, TOOLS, prompt_for
 from tests.support.script import say
 from tests.support.server import FORKED, SCRIPTED, Server
+from tests.support.trajectories import Trajectory, sampled_in
 
 WORDS, SPECIAL = range(199998), range(199998, 200019)
 THOUGHT = "Q: a final thought"
@@ -117,6 +119,20 @@ def test_a_tool_call_survives_a_stop_that_is_in_its_header(harmony):
     answer = ask(harmony, "chat", say(*call), tools=TOOLS, stop="look")
     (made,) = answer.events[0]["choices"][0]["message"]["tool_calls"]
     assert (answer.finish, made["function"]) == ("tool_calls", {"name": "look", "arguments": "{}"})
+
+
+def test_each_turn_of_a_trajectory_is_a_rollout_of_its_own_and_says_why(harmony, chat_api, stream):
+    call = ids(f"<|channel|>analysis<|message|>Hm{NEXT}commentary to=functions.look<|message|>{{}}<|call|>")
+    trajectory, scripts = Trajectory(harmony), [say(*call), say(*answering("42", "<|return|>"))]
+    tools = Episode(chat_api, TASK).fields["tools"]
+    for script, messages in zip(scripts, ([TASK], [TASK, *step(chat_api, 0, words=2)]), strict=True):
+        ask(trajectory, chat_api, script, messages=messages, tools=tools, stream=stream)
+    rollouts = trajectory.rollouts()
+    assert [(rollout["token_ids"], sampled_in(rollout)) for rollout in rollouts] == [
+        (harmony.given(script)["prompt"] + script["say"], script["say"]) for script in scripts
+    ]
+    told = [(turn["finish_reason"], turn["history_fallback"]) for one in rollouts for turn in one["turns"]]
+    assert told == [("tool_calls", "no_text_template"), ("stop", "no_text_template")]
 
 
 def test_a_cancelled_reply_keeps_its_text(harmony, chat_api):

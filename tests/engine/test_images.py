@@ -14,6 +14,7 @@ from tests.support.checkpoint import tokenizer
 from tests.support.prompts import END, SAMPLED, prompt_for
 from tests.support.script import say
 from tests.support.server import FORKED, SCRIPTED, Server
+from tests.support.trajectories import Trajectory
 
 PICTURE = Image.new("RGB", (32, 32), "red")
 TEMPLATE = (
@@ -76,6 +77,14 @@ def expected():
 def test_a_resent_chat_keeps_its_image_and_loses_its_leftover(vision, chat_api):
     talk = [shown(chat_api), assistant(f"Red{END}"), user("Sure?")]
     assert prompt_for(vision, talk, chat_api) == expected()
+
+
+def test_a_trajectory_has_an_images_placeholders_and_says_that_it_fell_back(vision):
+    trajectory, script = Trajectory(vision), say(END)
+    post(trajectory, "chat", script, messages=[shown("chat"), assistant("Red"), user("Sure?")])
+    (rollout,) = trajectory.rollouts()
+    assert rollout["token_ids"] == expected() + script["say"]
+    assert rollout["turns"][0]["history_fallback"] == "media"
 
 
 @pytest.mark.parametrize(("first", "second"), [("chat", "responses"), ("responses", "chat")])

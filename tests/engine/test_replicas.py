@@ -9,13 +9,14 @@ import httpx
 import pytest
 import redis
 
-from tests.support.apis import ask, events_of, post, user
+from tests.support.apis import ask, assistant, events_of, post, user
 from tests.support.live import ENDLESS, Running, hanging_up
 from tests.support.open_responses import assert_conforms
 from tests.support.processes import Valkey, eventually
 from tests.support.prompts import END, SAMPLED, next_turn, prompt_for
 from tests.support.script import ids, say
 from tests.support.server import FORKED, Server
+from tests.support.trajectories import Trajectory, sampled_in
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,18 @@ def test_turns_alternate_between_replicas(replicas):
     for server in replicas * 2:
         expected += ids("hel", "lo") + next_turn("R")
         assert prompt_for(server, [user("R")], "responses", "hel", "lo", END, **fields) == expected
+
+
+def test_a_trajectory_is_recorded_and_read_on_either_replica(replicas):
+    trajectory, messages = Trajectory(replicas[0]), []
+    for server in replicas * 2:
+        messages.append(user("R"))
+        messages.append(
+            assistant(ask(trajectory.on(server), "chat", say("hel", "lo", END), messages=messages).text)
+        )
+    assert [sampled_in(*trajectory.rollouts(server)) for server in replicas] == [
+        ids("hel", "lo", END) * 4
+    ] * 2
 
 
 def test_a_lock_and_a_cancel_cross_between_replicas(replicas):
@@ -138,6 +151,23 @@ def test_with_the_store_down_only_what_needs_it_fails_and_then_it_recovers(repli
         valkey.process.send_signal(signal.SIGCONT)
     eventually(lambda: post(server, "chat", say(END), conversation=conversation).is_success)
     assert server.metric("turnstile_store_errors_total") > 0
+
+
+def test_a_turn_that_an_outage_keeps_out_of_its_trajectory_fails_and_is_counted(replicas, valkey):
+    running = Running(trajectory := Trajectory(replicas[0]), stream=True)
+    running.entry()
+    valkey.process.send_signal(signal.SIGSTOP)
+    try:
+        assert post(trajectory, "chat", say()).status_code == 503
+        replicas[0].http.post(f"/v1/requests/{running.name}/cancel").raise_for_status()
+        assert (running.answer.result().finish, bool(running.answer.result().error)) == (None, True)
+    finally:
+        valkey.process.send_signal(signal.SIGCONT)
+    eventually(lambda: post(trajectory, "chat", say(END)).is_success)
+    eventually(lambda: trajectory.read()["running_turns"] == 0)
+    read = trajectory.read()
+    # A write that got no answer may have landed after all.
+    assert (read["lost_turns"], len(read["rollouts"])) in ((1, 1), (0, 2))
 
 
 def test_after_kill_9_every_acknowledged_turn_is_there_and_no_half_turn(replicas):

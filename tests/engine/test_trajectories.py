@@ -1,7 +1,6 @@
 """Episodes that are recorded below a trajectory's base URL."""
 
 import asyncio
-from types import SimpleNamespace
 from uuid import uuid4
 
 import agents
@@ -10,6 +9,7 @@ import openai
 import pytest
 
 from tests.support.apis import PATHS, ask, assistant, post, request_body, user
+from tests.support.episodes import Episode
 from tests.support.live import ENDLESS, Running
 from tests.support.prompts import END, EOS, SAMPLED, TOOLS, next_turn, prompt_for
 from tests.support.script import ids, say, spelled
@@ -34,6 +34,10 @@ def logprobs(count):
 
 def reasons(rollout):
     return [(turn["finish_reason"], turn["stop_reason"]) for turn in rollout["turns"]]
+
+
+def thought(text):
+    return ids("<think>", *spelled(text), "</think>")
 
 
 def reply_ids(rollouts):
@@ -178,6 +182,16 @@ def test_a_stored_history_is_recorded_like_a_resent_one(episode, way):
     assert [sampled_in(rollout) for rollout in episode.rollouts()] == [[*HELLO, *ids(END)] * 2]
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_conversations_that_read_alike_each_go_on_from_their_own_ids(server, episode, api):
+    replies = {server.openai().conversations.create().id: reply for reply in (HELLO, ids("Hello"))}
+    for conversation, reply in replies.items():
+        ask(episode, api, say(*reply, END), conversation=conversation)
+    for conversation in replies:
+        ask(episode, api, say(END), messages=[user("Again")], conversation=conversation)
+    assert list(map(sampled_in, episode.rollouts())) == [ids(*reply, END, END) for reply in replies.values()]
+
+
 def test_a_background_response_is_recorded(episode):
     announced = ask(episode, "responses", say(*HELLO, END, step_ms=20), background=True)
     assert reply_ids(episode.settled()) == [[announced.id]]
@@ -186,6 +200,59 @@ def test_a_background_response_is_recorded(episode):
 def test_a_call_is_told_as_one(episode):
     ask(episode, "chat", say(CALL, END), tools=TOOLS)
     assert reasons(*episode.rollouts()) == [("tool_calls", None)]
+
+
+@pytest.mark.parametrize("keeps", [("reasoning", "calls", "items"), ()], ids=["all", "visible text"])
+def test_a_tool_loop_is_one_rollout_whatever_the_harness_resends(tuned, chat_api, stream, keeps):
+    trajectory, harness = Trajectory(tuned), Episode(chat_api, user("Q"), keeps, stream=stream)
+    replies = [[*thought("a"), *ids(CALL)], [*thought("b"), *HELLO], [*thought("c"), *HELLO]]
+    assert [harness.turn(trajectory, *reply) for reply in replies] == [(True, None)] * 3
+    assert sampled_in(*trajectory.rollouts()) == [token for reply in replies for token in ids(*reply, END)]
+
+
+@pytest.mark.parametrize("store", [False, True], ids=["sealed", "referred to"])
+def test_a_reply_that_is_resent_without_its_thoughts_text_is_told_from_its_sibling(tuned, store):
+    trajectory, replies = Trajectory(tuned), [say(*thought(plan), *HELLO, END) for plan in "AB"]
+    for output in [ask(trajectory, "responses", one, store=store).events[0]["output"] for one in replies]:
+        sealed = {"type": "reasoning", "id": "rs_0", "summary": []}
+        sealed["encrypted_content"] = output[0].get("encrypted_content")
+        references = [{"type": "item_reference", "id": item["id"]} for item in output]
+        resent = references if store else [sealed, AGAIN[1]]
+        ask(trajectory, "responses", say(END), messages=[AGAIN[0], *resent, AGAIN[2]], store=store)
+    assert list(map(sampled_in, trajectory.rollouts())) == [one["say"] + ids(END) for one in replies]
+
+
+def test_a_prefill_is_masked_and_the_next_turn_goes_on_from_it(episode):
+    ask(episode, "messages", say(*HELLO, END), messages=[user("Q"), assistant("Well,")])
+    ask(episode, "messages", say(END), messages=[user("Q"), assistant("Well,Hello"), user("Again")])
+    assert sampled_in(*episode.rollouts()) == ids(*HELLO, END, END)
+
+
+@pytest.mark.parametrize(("length", "is_forced"), [(1023, False), (1024, True)])
+def test_the_end_of_a_thought_that_a_budget_forced_is_masked(tuned, chat_api, length, is_forced):
+    """Anthropic's API allows no smaller budget."""
+    anthropics = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
+    budget = anthropics if chat_api == "messages" else {"thinking_token_budget": 1024}
+    script, trajectory = say(*thought("a" * length), *HELLO, END, burst=128), Trajectory(tuned)
+    ask(trajectory, chat_api, script, max_tokens=2000, **budget)
+    (rollout,) = trajectory.rollouts()
+    assert rollout["token_ids"][-len(script["say"]) :] == script["say"]
+    assert rollout["loss_mask"][-8:] == [1, int(not is_forced), *[1] * 6]
+    assert (rollout["logprobs"][-7] is None) == is_forced
+
+
+def test_a_trailing_slash_does_not_lead_out_of_the_trajectory(episode, chat_api):
+    body = request_body(chat_api, say(END))
+    answer = episode.http.post(PATHS[chat_api] + "/", json=body, follow_redirects=True).raise_for_status()
+    assert reply_ids(episode.rollouts()) == [[answer.json()["id"]]]
+
+
+def test_rendering_gives_the_sampled_ids_and_records_nothing(episode, chat_api):
+    ask(episode, chat_api, say(*HELLO, END))
+    body = request_body(chat_api, say(), messages=AGAIN)
+    rendered = episode.http.post(f"{PATHS[chat_api]}/render", json=body).raise_for_status().json()
+    (rollout,) = episode.rollouts()
+    assert rendered["token_ids"] == rollout["token_ids"][:-1] + next_turn("Again")
 
 
 # Turns that are cut
@@ -215,6 +282,21 @@ def test_a_turn_whose_client_hung_up_says_so(server, episode, chat_api):
     assert (reasons(rollout), sampled_in(rollout)[:5]) == ([("length", "disconnect")], HELLO)
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_turn_that_was_kept_after_a_hang_up_is_gone_on_from(server, episode, api):
+    conversation = server.openai().conversations.create().id
+    script = say(*HELLO, step_ms=20)
+    fields = {"stream": True, "max_tokens": ENDLESS, "on_disconnect": "keep"}
+    body = request_body(api, script, conversation=conversation, **fields)
+    with server.http.stream("POST", episode.path + PATHS[api], json=body) as response:
+        next(line for line in response.iter_lines() if '"o"' in line or 'lo"' in line)
+    (cut,) = episode.settled()
+    ask(episode, api, say(END), messages=[user("Again")], conversation=conversation)
+    (whole,) = episode.rollouts()
+    assert reasons(whole) == [("length", "disconnect"), ("stop", None)]
+    assert sampled_in(whole) == sampled_in(cut) + ids(END)
+
+
 @pytest.mark.parametrize(
     ("script", "fields", "why"),
     [
@@ -241,8 +323,7 @@ def test_notes_belong_to_their_trajectory_alone(server, episode):
     ask(episode, "chat", say(*HELLO, END), messages=ours[:1])
     ask(server, "chat", say(*HELLO, END), messages=theirs[:1], history=SAMPLED)
     for at, messages in ((server, ours), (Trajectory(server), ours), (episode, theirs)):
-        asker = SimpleNamespace(http=at.http, given=server.given)
-        assert prompt_for(asker, messages, history=SAMPLED) == prompt_for(server, messages)
+        assert prompt_for(at, messages, history=SAMPLED) == prompt_for(server, messages)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,6 @@ def test_a_trajectorys_logprobs_are_those_of_one_forward_pass_over_its_ids(real_
         logits = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(ids[None]).logits[0, :-1]
     expected = logits.log_softmax(-1).gather(1, ids[1:, None])[sampled[1:], 0].tolist()
     recorded = [logprob for logprob in rollout["logprobs"] if logprob is not None]
-    print("MAXDIFF", max(abs(a - b) for a, b in zip(recorded, expected)), len(recorded), rollout["turns"])
     assert (len(rollout["turns"]), recorded) == (3, pytest.approx(expected, abs=0.001))
 
 

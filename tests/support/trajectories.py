@@ -1,5 +1,7 @@
 """A trajectory on a running server."""
 
+from types import SimpleNamespace
+
 import httpx
 
 from tests.support.processes import eventually
@@ -13,7 +15,11 @@ class Trajectory:
         self.id, self.base_url = made["id"], made["base_url"]
         self.path = f"/v1/trajectories/{self.id}"
         self.http = _Below(server.http, self.path)
+        self.given = server.given
         self._server = server
+
+    def on(self, replica):
+        return SimpleNamespace(http=_Below(replica.http, self.path))
 
     def read(self, server=None):
         return (server or self._server).http.get(self.path).raise_for_status().json()
