@@ -21,6 +21,7 @@ OPERATIONS = [
     "POST /v1/conversations/{conversation_id}",
     "DELETE /v1/conversations/{conversation_id}",
     "POST /v1/conversations/{conversation_id}/cancel",
+    "POST /v1/conversations/{conversation_id}/fork",
     "GET /v1/conversations/{conversation_id}/items",
     "POST /v1/conversations/{conversation_id}/items",
     "GET /v1/conversations/{conversation_id}/items/{item_id}",
