@@ -1,6 +1,7 @@
 """Episodes that are recorded below a trajectory's base URL."""
 
 import asyncio
+import random
 from uuid import uuid4
 
 import agents
@@ -8,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.apis import PATHS, ask, assistant, post, request_body, user
+from tests.support.apis import CHATS, PATHS, ask, assistant, post, request_body, user
 from tests.support.episodes import Episode
 from tests.support.live import ENDLESS, Running
 from tests.support.prompts import END, EOS, SAMPLED, TOOLS, next_turn, prompt_for
@@ -24,7 +25,7 @@ CALL = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
 
 
 @pytest.fixture
-def episode(server):
+def trajectory(server):
     return Trajectory(server)
 
 
@@ -47,18 +48,18 @@ def reply_ids(rollouts):
 # What is recorded
 
 
-def test_a_rollout_is_what_the_engine_was_given_and_sampled(server, episode, chat_api, stream):
+def test_a_rollout_is_what_the_engine_was_given_and_sampled(server, trajectory, chat_api, stream):
     replies = [*HELLO, *ids(END)], [*spelled("Bye"), *ids(END)]
     scripts = [say(*reply, slope=SLOPE, burst=burst) for reply, burst in zip(replies, (1, 3), strict=True)]
     fields = {"stream": stream} | ({} if chat_api == "messages" else {"store": False})
     answers = [
-        ask(episode, chat_api, script, messages=messages, **fields)
+        ask(trajectory, chat_api, script, messages=messages, **fields)
         for script, messages in zip(scripts, (AGAIN[:1], AGAIN), strict=True)
     ]
     first, second = (server.given(script)["prompt"] for script in scripts)
     assert second == first + HELLO + next_turn("Again")
 
-    (rollout,) = episode.rollouts()
+    (rollout,) = trajectory.rollouts()
     between = len(second) - len(first) - len(replies[0])
     expected = [*[None] * len(first), *logprobs(6), *[None] * between, *logprobs(4)]
     assert (rollout["token_ids"], rollout["logprobs"]) == (second + replies[1], expected)
@@ -92,11 +93,11 @@ def without_what_varies(value):
         ("messages", {}),
     ],
 )
-def test_a_reply_looks_as_it_does_unrecorded(server, episode, api, fields, stream):
+def test_a_reply_looks_as_it_does_unrecorded(server, trajectory, api, fields, stream):
     script = say(*HELLO, END, slope=SLOPE, burst=6)
-    recorded, plain = (ask(at, api, script, stream=stream, **fields).events for at in (episode, server))
+    recorded, plain = (ask(at, api, script, stream=stream, **fields).events for at in (trajectory, server))
     assert without_what_varies(recorded) == without_what_varies(plain)
-    assert episode.rollouts()[0]["logprobs"][-6:] == logprobs(6)
+    assert trajectory.rollouts()[0]["logprobs"][-6:] == logprobs(6)
 
 
 @pytest.mark.parametrize(
@@ -117,13 +118,15 @@ def test_a_reply_looks_as_it_does_unrecorded(server, episode, api, fields, strea
     ],
     ids=["stop", "stop inside a token", "another EOS", "the closer as a stop", "length", "kept stop"],
 )
-def test_only_sampled_tokens_that_stayed_are_unmasked(server, episode, pieces, fields, shown, stayed, afresh):
-    assert ask(episode, "chat", say(*pieces), **fields).text == shown
-    assert sampled_in(*episode.rollouts()) == ids(*pieces)
+def test_only_sampled_tokens_that_stayed_are_unmasked(
+    server, trajectory, pieces, fields, shown, stayed, afresh
+):
+    assert ask(trajectory, "chat", say(*pieces), **fields).text == shown
+    assert sampled_in(*trajectory.rollouts()) == ids(*pieces)
 
     script, messages = say(END), [user("Hello"), assistant(shown), user("Again")]
-    ask(episode, "chat", script, messages=messages, **fields)
-    (rollout,) = episode.rollouts()
+    ask(trajectory, "chat", script, messages=messages, **fields)
+    (rollout,) = trajectory.rollouts()
     first = rollout["turns"][0]
     assert rollout["token_ids"] == server.given(script)["prompt"] + ids(END)
     assert rollout["token_ids"][first["start"] :] == [
@@ -135,9 +138,11 @@ def test_only_sampled_tokens_that_stayed_are_unmasked(server, episode, pieces, f
     assert stayed + first["dropped_token_ids"] == ids(*pieces)
 
 
-def test_choices_retries_and_edits_branch_and_a_rewritten_history_starts_anew(episode):
+def test_choices_retries_and_edits_branch_and_a_rewritten_history_starts_anew(trajectory):
     def turn(*messages, **fields):
-        return ask(episode, "chat", say(*HELLO, END, say_1=ids("Other", END)), messages=messages, **fields).id
+        return ask(
+            trajectory, "chat", say(*HELLO, END, say_1=ids("Other", END)), messages=messages, **fields
+        ).id
 
     root = turn(user("Hello"), n=2)
     tried, retried = turn(*AGAIN), turn(*AGAIN)
@@ -145,7 +150,7 @@ def test_choices_retries_and_edits_branch_and_a_rewritten_history_starts_anew(ep
     edited = turn(*AGAIN, assistant("Edited"), user("More"))
     compacted = turn(user("In short: hello"), assistant("Hello"), user("More"))
 
-    rollouts = episode.rollouts()
+    rollouts = trajectory.rollouts()
     assert reply_ids(rollouts) == [[root, leaf] for leaf in (tried, retried, after_the_other, edited)] + [
         [compacted]
     ]
@@ -154,52 +159,81 @@ def test_choices_retries_and_edits_branch_and_a_rewritten_history_starts_anew(ep
     assert [sampled_in(rollout).count(*ids(END)) for rollout in rollouts] == [2, 2, 2, 2, 1]
 
 
-def test_text_that_is_tokenized_again_is_never_called_sampled(episode):
+@pytest.mark.parametrize("seed", range(2))
+def test_each_turn_of_a_random_tree_is_in_a_rollout_as_the_engine_logged_it(server, trajectory, seed):
+    chance, transcripts, logged = random.Random(seed), [[]], {}
+    for number in range(20):
+        messages = [*chance.choice([*transcripts[-3:], chance.choice(transcripts)]), user(f"Next {number}.")]
+        if len(messages) > 1 and chance.random() < 0.2:
+            messages[-2] = assistant("Edited")
+        ending = chance.choice([[END], [END], [EOS], ["ST", "OP"], [" ST", "OP"], []])
+        script = say(*spelled(f"Reply {number}"), *ending, slope=SLOPE, burst=chance.choice([1, 4]))
+        how = {"stream": chance.random() < 0.5, "stop": "STOP", "max_tokens": len(script["say"])}
+        answer = ask(trajectory, chance.choice(CHATS), script, messages=messages, **how)
+        logged[answer.id] = server.given(script)["prompt"], script["say"]
+        transcripts.append([*messages, assistant(answer.text)])
+
+    rollouts = trajectory.rollouts()
+    assert {name for path in reply_ids(rollouts) for name in path} == logged.keys()
+    assert max(map(len, reply_ids(rollouts))) > 2
+    for rollout in rollouts:
+        tokens, expected = rollout["token_ids"], [None] * len(rollout["token_ids"])
+        for turn in rollout["turns"]:
+            start, end = turn["start"], turn["end"]
+            assert (tokens[:start], tokens[start:end] + turn["dropped_token_ids"]) == logged[turn["id"]]
+            expected[start:end] = logprobs(end - start)
+        assert rollout["logprobs"] == expected
+        assert rollout["loss_mask"] == [int(logprob is not None) for logprob in expected]
+
+
+def test_text_that_is_tokenized_again_is_never_called_sampled(trajectory):
     """Even where it comes to the very ids that were sampled."""
-    ask(episode, "chat", say("Hello", END))
-    ask(episode, "chat", say(END), messages=AGAIN, chat_template_kwargs={"unused": 1})
-    first, second = episode.rollouts()
+    ask(trajectory, "chat", say("Hello", END))
+    ask(trajectory, "chat", say(END), messages=AGAIN, chat_template_kwargs={"unused": 1})
+    first, second = trajectory.rollouts()
     assert second["token_ids"][: len(first["token_ids"])] == first["token_ids"]
     assert (sampled_in(second), second["turns"][0]["history_fallback"]) == (ids(END), "changed")
 
 
-def test_a_prompt_that_vllm_has_cut_is_a_root(server, episode):
-    ask(episode, "chat", say(*HELLO, END))
-    ask(episode, "chat", script := say(END), messages=AGAIN, truncate_prompt_tokens=12)
-    _, cut = episode.rollouts()
+def test_a_prompt_that_vllm_has_cut_is_a_root(server, trajectory):
+    ask(trajectory, "chat", say(*HELLO, END))
+    ask(trajectory, "chat", script := say(END), messages=AGAIN, truncate_prompt_tokens=12)
+    _, cut = trajectory.rollouts()
     assert (cut["token_ids"], sampled_in(cut)) == (server.given(script)["prompt"] + ids(END), ids(END))
 
 
 @pytest.mark.parametrize("way", ["conversation", "previous_response_id"])
-def test_a_stored_history_is_recorded_like_a_resent_one(episode, way):
-    client = openai.OpenAI(base_url=episode.base_url, api_key=KEY)
+def test_a_stored_history_is_recorded_like_a_resent_one(trajectory, way):
+    client = openai.OpenAI(base_url=trajectory.base_url, api_key=KEY)
     fields = {way: client.conversations.create().id} if way == "conversation" else {}
-    first = ask(episode, "responses", say(*HELLO, END), **fields)
+    first = ask(trajectory, "responses", say(*HELLO, END), **fields)
     second = ask(
-        episode, "responses", say(*HELLO, END), messages=[user("Again")], **fields or {way: first.id}
+        trajectory, "responses", say(*HELLO, END), messages=[user("Again")], **fields or {way: first.id}
     )
     assert client.responses.retrieve(second.id).output_text == "Hello"
-    assert [sampled_in(rollout) for rollout in episode.rollouts()] == [[*HELLO, *ids(END)] * 2]
+    assert [sampled_in(rollout) for rollout in trajectory.rollouts()] == [[*HELLO, *ids(END)] * 2]
 
 
 @pytest.mark.parametrize("api", ["chat", "responses"])
-def test_conversations_that_read_alike_each_go_on_from_their_own_ids(server, episode, api):
+def test_conversations_that_read_alike_each_go_on_from_their_own_ids(server, trajectory, api):
     replies = {server.openai().conversations.create().id: reply for reply in (HELLO, ids("Hello"))}
     for conversation, reply in replies.items():
-        ask(episode, api, say(*reply, END), conversation=conversation)
+        ask(trajectory, api, say(*reply, END), conversation=conversation)
     for conversation in replies:
-        ask(episode, api, say(END), messages=[user("Again")], conversation=conversation)
-    assert list(map(sampled_in, episode.rollouts())) == [ids(*reply, END, END) for reply in replies.values()]
+        ask(trajectory, api, say(END), messages=[user("Again")], conversation=conversation)
+    assert list(map(sampled_in, trajectory.rollouts())) == [
+        ids(*reply, END, END) for reply in replies.values()
+    ]
 
 
-def test_a_background_response_is_recorded(episode):
-    announced = ask(episode, "responses", say(*HELLO, END, step_ms=20), background=True)
-    assert reply_ids(episode.settled()) == [[announced.id]]
+def test_a_background_response_is_recorded(trajectory):
+    announced = ask(trajectory, "responses", say(*HELLO, END, step_ms=20), background=True)
+    assert reply_ids(trajectory.settled()) == [[announced.id]]
 
 
-def test_a_call_is_told_as_one(episode):
-    ask(episode, "chat", say(CALL, END), tools=TOOLS)
-    assert reasons(*episode.rollouts()) == [("tool_calls", None)]
+def test_a_call_is_told_as_one(trajectory):
+    ask(trajectory, "chat", say(CALL, END), tools=TOOLS)
+    assert reasons(*trajectory.rollouts()) == [("tool_calls", None)]
 
 
 @pytest.mark.parametrize("keeps", [("reasoning", "calls", "items"), ()], ids=["all", "visible text"])
@@ -222,10 +256,10 @@ def test_a_reply_that_is_resent_without_its_thoughts_text_is_told_from_its_sibli
     assert list(map(sampled_in, trajectory.rollouts())) == [one["say"] + ids(END) for one in replies]
 
 
-def test_a_prefill_is_masked_and_the_next_turn_goes_on_from_it(episode):
-    ask(episode, "messages", say(*HELLO, END), messages=[user("Q"), assistant("Well,")])
-    ask(episode, "messages", say(END), messages=[user("Q"), assistant("Well,Hello"), user("Again")])
-    assert sampled_in(*episode.rollouts()) == ids(*HELLO, END, END)
+def test_a_prefill_is_masked_and_the_next_turn_goes_on_from_it(trajectory):
+    ask(trajectory, "messages", say(*HELLO, END), messages=[user("Q"), assistant("Well,")])
+    ask(trajectory, "messages", say(END), messages=[user("Q"), assistant("Well,Hello"), user("Again")])
+    assert sampled_in(*trajectory.rollouts()) == ids(*HELLO, END, END)
 
 
 @pytest.mark.parametrize(("length", "is_forced"), [(1023, False), (1024, True)])
@@ -241,58 +275,58 @@ def test_the_end_of_a_thought_that_a_budget_forced_is_masked(tuned, chat_api, le
     assert (rollout["logprobs"][-7] is None) == is_forced
 
 
-def test_a_trailing_slash_does_not_lead_out_of_the_trajectory(episode, chat_api):
+def test_a_trailing_slash_does_not_lead_out_of_the_trajectory(trajectory, chat_api):
     body = request_body(chat_api, say(END))
-    answer = episode.http.post(PATHS[chat_api] + "/", json=body, follow_redirects=True).raise_for_status()
-    assert reply_ids(episode.rollouts()) == [[answer.json()["id"]]]
+    answer = trajectory.http.post(PATHS[chat_api] + "/", json=body, follow_redirects=True).raise_for_status()
+    assert reply_ids(trajectory.rollouts()) == [[answer.json()["id"]]]
 
 
-def test_rendering_gives_the_sampled_ids_and_records_nothing(episode, chat_api):
-    ask(episode, chat_api, say(*HELLO, END))
+def test_rendering_gives_the_sampled_ids_and_records_nothing(trajectory, chat_api):
+    ask(trajectory, chat_api, say(*HELLO, END))
     body = request_body(chat_api, say(), messages=AGAIN)
-    rendered = episode.http.post(f"{PATHS[chat_api]}/render", json=body).raise_for_status().json()
-    (rollout,) = episode.rollouts()
+    rendered = trajectory.http.post(f"{PATHS[chat_api]}/render", json=body).raise_for_status().json()
+    (rollout,) = trajectory.rollouts()
     assert rendered["token_ids"] == rollout["token_ids"][:-1] + next_turn("Again")
 
 
 # Turns that are cut
 
 
-def test_a_cancelled_turn_says_so_and_can_be_continued(episode, chat_api):
-    running = Running(episode, chat_api)
+def test_a_cancelled_turn_says_so_and_can_be_continued(trajectory, chat_api):
+    running = Running(trajectory, chat_api)
     running.entry(tokens=3)
-    assert episode.read() | {"running_turns": 1, "lost_turns": 0, "rollouts": []} == episode.read()
+    assert trajectory.read() | {"running_turns": 1, "lost_turns": 0, "rollouts": []} == trajectory.read()
     answer = running.cancel()
-    (cut,) = episode.rollouts()
+    (cut,) = trajectory.rollouts()
     assert (reasons(cut), len(sampled_in(cut))) == ([("length", "cancelled")], answer.tokens)
 
     going_on = {"continue_final_message": True, "add_generation_prompt": False}
-    ask(episode, "chat", say(*HELLO, END), messages=[user("Hello"), assistant(answer.text)], **going_on)
-    (whole,) = episode.rollouts()
+    ask(trajectory, "chat", say(*HELLO, END), messages=[user("Hello"), assistant(answer.text)], **going_on)
+    (whole,) = trajectory.rollouts()
     assert whole["token_ids"] == cut["token_ids"] + HELLO + ids(END)
     assert whole["loss_mask"] == cut["loss_mask"] + [1] * 6
 
 
-def test_a_turn_whose_client_hung_up_says_so(server, episode, chat_api):
+def test_a_turn_whose_client_hung_up_says_so(server, trajectory, chat_api):
     script = say(*HELLO, step_ms=20)
     body = request_body(chat_api, script, stream=True, max_tokens=ENDLESS)
-    with server.http.stream("POST", episode.path + PATHS[chat_api], json=body) as response:
+    with server.http.stream("POST", trajectory.path + PATHS[chat_api], json=body) as response:
         next(line for line in response.iter_lines() if '"o"' in line or 'lo"' in line)
-    (rollout,) = episode.settled()
+    (rollout,) = trajectory.settled()
     assert (reasons(rollout), sampled_in(rollout)[:5]) == ([("length", "disconnect")], HELLO)
 
 
 @pytest.mark.parametrize("api", ["chat", "responses"])
-def test_a_turn_that_was_kept_after_a_hang_up_is_gone_on_from(server, episode, api):
+def test_a_turn_that_was_kept_after_a_hang_up_is_gone_on_from(server, trajectory, api):
     conversation = server.openai().conversations.create().id
     script = say(*HELLO, step_ms=20)
     fields = {"stream": True, "max_tokens": ENDLESS, "on_disconnect": "keep"}
     body = request_body(api, script, conversation=conversation, **fields)
-    with server.http.stream("POST", episode.path + PATHS[api], json=body) as response:
+    with server.http.stream("POST", trajectory.path + PATHS[api], json=body) as response:
         next(line for line in response.iter_lines() if '"o"' in line or 'lo"' in line)
-    (cut,) = episode.settled()
-    ask(episode, api, say(END), messages=[user("Again")], conversation=conversation)
-    (whole,) = episode.rollouts()
+    (cut,) = trajectory.settled()
+    ask(trajectory, api, say(END), messages=[user("Again")], conversation=conversation)
+    (whole,) = trajectory.rollouts()
     assert reasons(whole) == [("length", "disconnect"), ("stop", None)]
     assert sampled_in(whole) == sampled_in(cut) + ids(END)
 
@@ -304,25 +338,25 @@ def test_a_turn_that_was_kept_after_a_hang_up_is_gone_on_from(server, episode, a
         ({"cycle": 1, "burst": 16}, {}, "repetition_detected"),
     ],
 )
-def test_a_turn_that_the_gateway_cut_says_why(episode, script, fields, why):
-    answer = ask(episode, "chat", say(" round and round", **script), max_tokens=ENDLESS, **fields)
-    (rollout,) = episode.rollouts()
+def test_a_turn_that_the_gateway_cut_says_why(trajectory, script, fields, why):
+    answer = ask(trajectory, "chat", say(" round and round", **script), max_tokens=ENDLESS, **fields)
+    (rollout,) = trajectory.rollouts()
     assert (reasons(rollout), len(sampled_in(rollout))) == ([("length", why)], answer.tokens)
 
 
-def test_a_request_that_is_refused_leaves_nothing(episode, chat_api):
-    assert post(episode, chat_api, say(), messages=[user("word " * 9000)]).status_code == 400
-    assert episode.settled() == []
+def test_a_request_that_is_refused_leaves_nothing(trajectory, chat_api):
+    assert post(trajectory, chat_api, say(), messages=[user("word " * 9000)]).status_code == 400
+    assert trajectory.settled() == []
 
 
 # Whose it is
 
 
-def test_notes_belong_to_their_trajectory_alone(server, episode):
+def test_notes_belong_to_their_trajectory_alone(server, trajectory):
     ours, theirs = ([user(uuid4().hex), assistant("Hello"), user("Again")] for _ in range(2))
-    ask(episode, "chat", say(*HELLO, END), messages=ours[:1])
+    ask(trajectory, "chat", say(*HELLO, END), messages=ours[:1])
     ask(server, "chat", say(*HELLO, END), messages=theirs[:1], history=SAMPLED)
-    for at, messages in ((server, ours), (Trajectory(server), ours), (episode, theirs)):
+    for at, messages in ((server, ours), (Trajectory(server), ours), (trajectory, theirs)):
         assert prompt_for(at, messages, history=SAMPLED) == prompt_for(server, messages)
 
 
@@ -334,14 +368,14 @@ def test_notes_belong_to_their_trajectory_alone(server, episode):
         ({"Authorization": f"Bearer {OTHER_KEY}"}, 404),
     ],
 )
-def test_nobody_else_can_read_add_or_delete(server, episode, headers, status):
+def test_nobody_else_can_read_add_or_delete(server, trajectory, headers, status):
     responses = [
-        server.http.get(episode.path, headers=headers),
-        server.http.delete(episode.path, headers=headers),
-        episode.http.get("/v1/models", headers=headers),
-        *(post(episode, api, say(END), headers=headers) for api in ("chat", "responses", "messages")),
+        server.http.get(trajectory.path, headers=headers),
+        server.http.delete(trajectory.path, headers=headers),
+        trajectory.http.get("/v1/models", headers=headers),
+        *(post(trajectory, api, say(END), headers=headers) for api in ("chat", "responses", "messages")),
     ]
-    assert ([response.status_code for response in responses], episode.rollouts()) == ([status] * 6, [])
+    assert ([response.status_code for response in responses], trajectory.rollouts()) == ([status] * 6, [])
 
 
 def test_a_trusted_header_names_its_owner(tuned):
@@ -352,15 +386,17 @@ def test_a_trusted_header_names_its_owner(tuned):
         )
 
 
-def test_a_deleted_trajectory_is_gone_and_its_running_turn_is_still_answered(server, episode):
-    running = Running(episode)
+def test_a_deleted_trajectory_is_gone_and_its_running_turn_is_still_answered(server, trajectory):
+    running = Running(trajectory)
     running.entry()
-    deleted = server.http.delete(episode.path).json()
-    assert deleted == {"id": episode.id, "object": "trajectory.deleted", "deleted": True}
+    deleted = server.http.delete(trajectory.path).json()
+    assert deleted == {"id": trajectory.id, "object": "trajectory.deleted", "deleted": True}
     assert running.cancel(server).stop == "cancelled"
-    refusal = post(episode, "messages", say(END))
+    refusal = post(trajectory, "messages", say(END))
     assert (refusal.status_code, refusal.json()["error"]["type"]) == (404, "not_found_error")
-    assert server.http.get(episode.path).status_code == server.http.delete(episode.path).status_code == 404
+    assert (
+        server.http.get(trajectory.path).status_code == server.http.delete(trajectory.path).status_code == 404
+    )
 
 
 @pytest.mark.parametrize(
@@ -373,18 +409,18 @@ def test_a_deleted_trajectory_is_gone_and_its_running_turn_is_still_answered(ser
         ("chat", {"messages": AGAIN, "history": {"strict": True}}, "no_note"),
     ],
 )
-def test_what_cannot_be_recorded_is_refused(episode, api, fields, named):
-    response = post(episode, api, say(END), **fields)
+def test_what_cannot_be_recorded_is_refused(trajectory, api, fields, named):
+    response = post(trajectory, api, say(END), **fields)
     assert (response.status_code, named in response.json()["error"]["message"]) == (400, True)
 
 
-def test_a_repeat_is_not_answered_from_another_trajectory(server, episode):
+def test_a_repeat_is_not_answered_from_another_trajectory(server, trajectory):
     script, headers = say(END), {"Idempotency-Key": uuid4().hex}
     responses = [
-        post(at, "responses", script, headers=headers) for at in (episode, episode, Trajectory(server))
+        post(at, "responses", script, headers=headers) for at in (trajectory, trajectory, Trajectory(server))
     ]
     assert [response.is_success for response in responses] == [True, True, False]
-    assert len(episode.rollouts()) == 1
+    assert len(trajectory.rollouts()) == 1
 
 
 def test_the_base_url_is_the_one_that_the_client_used(server):
@@ -397,13 +433,13 @@ def test_the_base_url_is_the_one_that_the_client_used(server):
 
 
 @pytest.mark.parametrize("suffix", ["", "/v1"])
-def test_anthropics_sdk_is_recorded_and_counts_the_sampled_ids(server, episode, suffix):
-    client = anthropic.Anthropic(base_url=episode.base_url.removesuffix(suffix), auth_token=KEY)
+def test_anthropics_sdk_is_recorded_and_counts_the_sampled_ids(server, trajectory, suffix):
+    client = anthropic.Anthropic(base_url=trajectory.base_url.removesuffix(suffix), auth_token=KEY)
     script = {"vllm_xargs": say(*HELLO, END)}
     client.messages.create(model=NAME, max_tokens=9, messages=AGAIN[:1], extra_body=script)
     counted = client.messages.count_tokens(model=NAME, messages=AGAIN).input_tokens
     client.messages.create(model=NAME, max_tokens=9, messages=AGAIN, extra_body=script)
-    (rollout,) = episode.rollouts()
+    (rollout,) = trajectory.rollouts()
     assert [turn["start"] for turn in rollout["turns"]][1:] == [counted]
 
 
@@ -413,8 +449,8 @@ def test_sixteen_episodes_of_the_agents_sdk_that_look_alike_each_get_their_own_i
     def look() -> str:
         return "Steps over a fence."
 
-    async def run(episode, streamed):
-        async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=KEY) as client:
+    async def run(trajectory, streamed):
+        async with openai.AsyncOpenAI(base_url=trajectory.base_url, api_key=KEY) as client:
             agent = agents.Agent(name="Walker", model=model(NAME, client), tools=[look])
             how = {"run_config": agents.RunConfig(tracing_disabled=True)}
             if not streamed:
@@ -425,16 +461,16 @@ def test_sixteen_episodes_of_the_agents_sdk_that_look_alike_each_get_their_own_i
             return result.final_output
 
     async def run_all():
-        return await asyncio.gather(*(run(episode, n % 2) for n, episode in enumerate(episodes)))
+        return await asyncio.gather(*(run(trajectory, n % 2) for n, trajectory in enumerate(trajectories)))
 
-    episodes = [Trajectory(tuned) for _ in range(16)]
+    trajectories = [Trajectory(tuned) for _ in range(16)]
     calls = [say("<think>", *spelled(f"plan {n}."), "</think>", CALL, END) for n in range(16)]
     answers = [say("<think>", *spelled(f"found {n}"), "</think>", *HELLO, END) for n in range(16)]
     cues = {"What is a stile?": calls} | {f"plan {n}.": [answers[n]] for n in range(16)}
     with tuned.cued(cues):
         assert asyncio.run(run_all()) == ["Hello"] * 16
 
-    rollouts = [rollout for episode in episodes for rollout in episode.rollouts()]
+    rollouts = [rollout for trajectory in trajectories for rollout in trajectory.rollouts()]
     assert sorted((rollout["token_ids"], sampled_in(rollout)) for rollout in rollouts) == sorted(
         (tuned.given(answer)["prompt"] + answer["say"], call["say"] + answer["say"])
         for call, answer in zip(calls, answers, strict=True)
