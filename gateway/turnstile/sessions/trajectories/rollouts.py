@@ -47,6 +47,6 @@ def _rollout(tree: Tree, leaf: int) -> Rollout:
         turns.append(
             TurnInRollout(told.id, told.choice, start, end, *reasons, node.output.ids[stayed:].tolist())
         )
-        if node.parent is None:
+        if (parent := node.parent) is None:
             return Rollout(ids, mask, logprobs, turns[::-1])
-        node, end = tree.nodes[node.parent.number], node.parent.stayed
+        node, end = tree.nodes[parent.number], parent.stayed
