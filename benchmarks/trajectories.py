@@ -8,12 +8,12 @@ import httpx
 
 from benchmarks.fleet import TURNSTILE, fleet
 from benchmarks.serving import cell
-from benchmarks.stalls import ROUNDS, gap_during
+from benchmarks.stalls import gap_during
 from tests.support.apis import assistant, request_body, user
 from tests.support.prompts import END
 from tests.support.script import say
 
-TURNS = 100
+TURNS, ROUNDS = 100, 15
 
 
 def record(server, leaves):
@@ -35,21 +35,30 @@ def read(server, url):
     return time.perf_counter() - began
 
 
-async def row(server, title, work):
-    times, gaps = zip(*[await gap_during(server, work) for _ in range(ROUNDS)], strict=True)
-    cells = [cell([round(1000 * seconds) for seconds in column]) for column in (times, gaps)]
-    print(f"| {title} | {' | '.join(cells)} |", flush=True)
+def sleep(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+async def row(server, title, url):
+    """Each read is followed by a sleep as long, so that both meet the same machine."""
+    rounds = []
+    for _ in range(ROUNDS):
+        seconds, gap = await gap_during(server, partial(read, server, url))
+        _, idle = await gap_during(server, partial(sleep, seconds))
+        rounds.append((1000 * seconds, 1000 * gap, 1000 * idle, gap / idle))
+    print(f"| {title} | {' | '.join(map(cell, zip(*rounds, strict=True)))} |", flush=True)
 
 
 async def run(server):
-    print("| while another process | takes, ms | longest gap, ms |\n|---|---|---|")
-    await row(server, "sleeps", lambda: time.sleep(0.2) or 0.2)
+    print("| rollouts | read, ms | longest gap meanwhile, ms | with no read, ms | ratio |")
+    print("|---|---|---|---|---|")
     for leaves in (1, 16):
         url = record(server, leaves)
         response = server.http.get(url)
         lengths = [len(rollout["token_ids"]) for rollout in response.json()["rollouts"]]
-        title = f"reads {len(lengths)} of {max(lengths):,} tokens, {len(response.content) / 1e6:.1f} MB"
-        await row(server, title, partial(read, server, url))
+        title = f"{len(lengths)} of {max(lengths):,} tokens, {len(response.content) / 1e6:.1f} MB"
+        await row(server, title, url)
 
 
 if __name__ == "__main__":
