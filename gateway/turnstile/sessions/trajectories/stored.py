@@ -94,7 +94,8 @@ class Trajectories:
     async def open(self, owner: str, trajectory_id: str) -> "Trajectory":
         """With all the turns that the store has by now."""
         folder = _folder(owner, trajectory_id)
-        if known := self.cache.get(folder):
+        known: Trajectory | None = self.cache.get(folder)
+        if known:
             with suppress(NotFound):
                 return await known.refresh()
             self.cache.pop(folder, None)
@@ -282,7 +283,8 @@ def _encoded(node: Node, number: int) -> dict[str, bytes]:
     parent = node.parent and asdict(node.parent)
     # Two turns can be alike in all else, and this value has to witness one write alone.
     turn = {"outcome": asdict(node.outcome), "parent": parent, "start": node.start, "token": uuid4().hex}
-    parts = encode(turn), node.prompt.encode(), node.output.encode(), node.note and node.note.encode()
+    note = node.note.encode() if node.note else None
+    parts = encode(turn), node.prompt.encode(), node.output.encode(), note
     return {f"{part}:{number}": value for part, value in zip(_PARTS, parts, strict=True) if value is not None}
 
 
