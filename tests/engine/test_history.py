@@ -183,6 +183,13 @@ def test_each_choice_has_its_own_note_and_no_note_is_guessed_among_several(serve
     assert fallbacks(server, "ambiguous") == before + 1
 
 
+def test_siblings_that_differ_only_in_how_they_ended_give_one_prompt(server, question):
+    for ending, budget in ((END, 9), (EOS, 9), (END, 2)):
+        ask(server, "chat", say("hel", "lo", ending), messages=[question], history=SAMPLED, max_tokens=budget)
+    given = prompt_for(server, [question, assistant("hello"), user("R")], history={**SAMPLED, "strict": True})
+    assert given == prompt_ids([question]) + ids("hel", "lo") + next_turn("R")
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [({"headers": {"Authorization": f"Bearer {OTHER_KEY}"}}, "no_note"), ({"tools": TOOLS}, "changed")],

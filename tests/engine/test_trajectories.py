@@ -195,6 +195,14 @@ def test_text_that_is_tokenized_again_is_never_called_sampled(trajectory):
     assert (sampled_in(second), second["turns"][0]["history_fallback"]) == (ids(END), "changed")
 
 
+def test_it_is_not_guessed_which_sibling_sampled_its_closer(trajectory):
+    for budget in (len(HELLO) + 1, len(HELLO)):
+        ask(trajectory, "chat", say(*HELLO, END), max_tokens=budget)
+    ask(trajectory, "chat", say(END), messages=AGAIN)
+    last = trajectory.rollouts()[-1]
+    assert (sampled_in(last), last["turns"][0]["history_fallback"]) == (ids(END), "ambiguous")
+
+
 def test_a_prompt_that_vllm_has_cut_is_a_root(server, trajectory):
     ask(trajectory, "chat", say(*HELLO, END))
     ask(trajectory, "chat", script := say(END), messages=AGAIN, truncate_prompt_tokens=12)

@@ -93,3 +93,15 @@ def note_of(
     word = word if hidden else ""
     has_marker = any(marker in word for marker in reply.plan.vocabulary.added.values()) if word else False
     return Note(word, sample, has_marker and reply.spelled_stop)
+
+
+def decisive_ids(note: Note, ids: list[int], profile: Profile) -> list[int]:
+    """A turn's ids, without an end of turn that makes no difference to the next prompt.
+
+    The closer replaces it. Only a marker from inside the closer says where in it the model left off.
+    """
+    sample = note.sample
+    if sample is None or sample.last_token is None or sample.kept.tokens == len(ids):
+        return ids
+    inside = {marker.id for marker in profile.end_of_turn if profile.closer.find(marker.text) > 0}
+    return ids if sample.last_token in inside else ids[:-1]

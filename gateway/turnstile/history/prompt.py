@@ -81,7 +81,7 @@ async def build(
     alternation = profile.alternation
     template = alternation.around(template)
     # Notes are keyed by the messages that the client sent, so those are mended only for rendering.
-    replies, known = await _recall(messages, policy, template, memory)
+    replies, known = await _recall(messages, policy, profile, template, memory)
     prompt = await _under_policy(messages, replies, known, policy, profile, template, memory, window)
     unbuilt = prompt.text is None and prompt.ids is None
     if unbuilt and alternation.needs_filler(prompt.messages) and not has_media(prompt.messages):
@@ -90,13 +90,15 @@ async def build(
 
 
 async def _recall(
-    messages: Sequence[Message], policy: Policy, template: Template, memory: Memory | None
+    messages: Sequence[Message], policy: Policy, profile: Profile, template: Template, memory: Memory | None
 ) -> tuple[dict[str, range], Recognised]:
     """The replies that should have a note, and what is known of them."""
     if not (memory and (replies := reply_keys(memory.scope, messages))):
         return {}, Recognised()
     fingerprint = memory.fingerprint if policy.tokens is Tokens.SAMPLED else None
-    known = await recognise(messages, replies, memory.notes, memory.item_ids, fingerprint, memory.decode)
+    known = await recognise(
+        messages, replies, memory.notes, memory.item_ids, profile, fingerprint, memory.decode
+    )
     *_, last = replies
     is_open = template.continues and messages[-1].get("role") == "assistant"
     if is_open and known.missing.get(last) is Fallback.NO_NOTE:

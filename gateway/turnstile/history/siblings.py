@@ -25,8 +25,9 @@ from itertools import takewhile
 from typing import TypeVar
 
 from turnstile.history.messages import Message, reasoning_of
-from turnstile.history.notes import Likeness, Note, ReadOnlyNotes
+from turnstile.history.notes import Likeness, Note, ReadOnlyNotes, decisive_ids
 from turnstile.history.policy import Fallback
+from turnstile.history.profile import Profile
 
 _T = TypeVar("_T")
 Decode = Callable[[list[int]], str]
@@ -60,6 +61,7 @@ async def recognise(
     replies: Mapping[str, range],
     notes: ReadOnlyNotes,
     item_ids: ItemIds,
+    profile: Profile,
     fingerprint: str | None,
     decode: Decode | None = None,
 ) -> Recognised:
@@ -81,7 +83,7 @@ async def recognise(
         living = [name for name, note in fitting.items() if not note.lost]
         if not living:
             recognised.missing[key] = Fallback.NO_NOTE
-        elif len(fitting) > 1 and not await _agree(fitting, notes, sampled=fingerprint is not None):
+        elif len(fitting) > 1 and not await _agree(fitting, notes, profile, sampled=fingerprint is not None):
             recognised.missing[key] = Fallback.AMBIGUOUS
         else:
             recognised.names[key], recognised.notes[key] = living[-1], fitting[living[-1]]
@@ -115,7 +117,10 @@ def with_likeness(
     earlier: Mapping[str, Note],
     item_ids: Iterable[str] = (),
 ) -> Note:
-    """The `note` of the last of the `replies`. `earlier` holds the notes that its prompt had recognised."""
+    """The `note` of the last of the `replies`. `earlier` holds the notes that its prompt had recognised.
+
+    Siblings with the same `ids` can stand in for each other.
+    """
     *_, seen = _as_resent(messages, replies.values())
     *before, key = replies
     parent = earlier.get(before[-1], Note()).likeness if before else None
@@ -198,7 +203,9 @@ def _spells_out(text: str, thought: str) -> bool:
     return not thought or any(not after[:1].isalnum() for after in text.split(thought)[1:])
 
 
-async def _agree(siblings: Mapping[str, Note], notes: ReadOnlyNotes, *, sampled: bool) -> bool:
+async def _agree(
+    siblings: Mapping[str, Note], notes: ReadOnlyNotes, profile: Profile, *, sampled: bool
+) -> bool:
     """Whether they all give the same prompt."""
     outcomes = set()
     for name, note in siblings.items():
@@ -206,7 +213,9 @@ async def _agree(siblings: Mapping[str, Note], notes: ReadOnlyNotes, *, sampled:
             outcomes.add((note.likeness.stop_word, sampled and note.likeness.tokens))
         else:
             ids = await notes.ids(name) if sampled and note.sample else None
-            outcomes.add((_stop_word(note), sampled and _tokens(ids or ())))
+            outcomes.add(
+                (_stop_word(note), sampled and _tokens(decisive_ids(note, ids, profile) if ids else ()))
+            )
     return len(outcomes) == 1
 
 

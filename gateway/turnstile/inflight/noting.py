@@ -9,7 +9,7 @@ from typing import Any
 
 from turnstile.errors import Unavailable
 from turnstile.history.messages import Message, text_of
-from turnstile.history.notes import note_of
+from turnstile.history.notes import decisive_ids, note_of
 from turnstile.history.profile import Profile
 from turnstile.history.prompt import Memory, Prompt, repair
 from turnstile.history.siblings import ItemIds, with_likeness
@@ -40,6 +40,7 @@ class Noting:
     transcript: Sequence[Message]
     prompt: Prompt
     with_ids: bool
+    is_recorded: bool
 
     def note(self, choice: Choice, reply: Sequence[Message], response: Mapping[str, Any] | None) -> Noted:
         """`reply` and `response` are as the client saw them."""
@@ -51,7 +52,9 @@ class Noting:
         note = replace(note, dropped_steps=self.prompt.dropped_steps)
         ids = [*choice.prompt, *choice.reply.tokens] if note.sample else []
         items = [item["id"] for item in (response or {}).get("output", ()) if item.get("id")]
-        return key, with_likeness(note, ids, messages, replies, self.prompt.notes, items), ids
+        # Siblings that give the same prompt would still give different masks, if only one sampled its closer.
+        decisive = ids if self.is_recorded else decisive_ids(note, ids, self.profile)
+        return key, with_likeness(note, decisive, messages, replies, self.prompt.notes, items), ids
 
     async def write(self, noted: Noted, reply: Sequence[Message]) -> None:
         """For a turn that is not stored. The note of one that is goes into its commit."""

@@ -292,7 +292,9 @@ class Turn:
             self.prompt = await under_policy(self.transcript, template)
         if notebook and self.memory:
             with_ids = policy.tokens is Tokens.SAMPLED
-            self._noting = Noting(notebook, self.memory, profile, self.transcript, self.prompt, with_ids)
+            self._noting = Noting(
+                notebook, self.memory, profile, self.transcript, self.prompt, with_ids, self.is_recorded
+            )
         if self.api.row.generates:
             metrics.markers_repaired.inc(repaired)
         if self.prompt.fallback:

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.unit.history.chats import assistant, calling, user
+from tests.unit.history.chats import Chat, assistant, calling, user
+from tests.unit.history.models import BAICHUAN, CHATML, GLM, OTHER_STOP, SPACED, TWO_CLOSERS, VICUNA, encode
 from turnstile.errors import Refusal
-from turnstile.history.notes import Note, Sample
+from turnstile.history.notes import Note, Sample, decisive_ids
 from turnstile.history.policy import Fallback, Policy, StopWords, Tokens
 from turnstile.history.siblings import ItemIds, recognise, with_likeness
 from turnstile.history.transcript import reply_keys
@@ -35,7 +36,11 @@ class Group:
         named = ItemIds(items, [*[()] * (len(replies) - 1), items])
         messages = [message for reply in replies for message in (user("Q"), reply)]
         keys = reply_keys("owner", messages)
-        return messages, keys, asyncio.run(recognise(messages, keys, self, named, fingerprint, decode))
+        return (
+            messages,
+            keys,
+            asyncio.run(recognise(messages, keys, self, named, CHATML.profile, fingerprint, decode)),
+        )
 
     def note(self, *replies, ids, items=(), fingerprint="tools", stop_word="", **changes):
         """The last of the `replies` has been sampled as `ids`, after the others were resent."""
@@ -107,6 +112,20 @@ def test_ids_that_a_client_made_up_tell_its_episodes_apart_from_then_on(group):
     for number, call in enumerate(["one", "two"]):
         group.note(reply(None, call), assistant("Done."), ids=[number])
     assert [group.resend(reply(None, call), assistant("Done.")) for call in ("one", "two")] == [[0], [1]]
+
+
+@pytest.mark.parametrize("model", [CHATML, BAICHUAN, VICUNA, GLM, SPACED, TWO_CLOSERS, OTHER_STOP])
+@pytest.mark.parametrize("stop_words", ["template", "keep"])
+def test_siblings_with_the_same_decisive_ids_give_the_same_prompt(model, stop_words):
+    prompts, endings = {}, [[], *([token] for token in model.profile.end.ids)]
+    for ending in endings:
+        chat = Chat(model, stop_words, "sampled")
+        chat.ask(user("Q"))
+        chat.answer([*encode("Hi."), *ending])
+        ((key, note),) = chat.notes.notes.items()
+        decisive, prompt = decisive_ids(note, chat.notes.tokens[key], model.profile), chat.ask(user("R"))
+        assert prompts.setdefault(tuple(decisive), prompt) == prompt
+    assert len(prompts) < len(endings) or model in (SPACED, TWO_CLOSERS)
 
 
 def test_a_note_that_was_sampled_with_other_tools_is_no_rival():
