@@ -51,6 +51,7 @@ class _Follower:
     def __init__(self, sessions: Sessions, owner: str, response_id: str, cursor: Cursor) -> None:
         self._sessions = sessions
         self._cursor = cursor
+        self._get = partial(sessions.responses.get, owner, response_id, cursor.version)
         self._poll = partial(sessions.responses.poll, owner, response_id, cursor.version)
 
     async def events(self, after: int) -> AsyncGenerator[list[Event], None]:
@@ -61,7 +62,7 @@ class _Follower:
             events = await self._patiently(partial(cursor.read, self._sessions.store))
             for event in events:
                 if event["type"] in LAST_EVENTS.values():
-                    event["response"] = await self._response()
+                    event["response"] = await self._response(self._get)
             yield events
             if events and events[-1]["type"] in (*LAST_EVENTS.values(), "error"):
                 return
@@ -87,14 +88,14 @@ class _Follower:
                 await asyncio.sleep(PERIOD)
         raise Unavailable("This server is shutting down; resume the stream again.")
 
-    async def _response(self) -> dict[str, Any]:
-        return conforming_response(await self._patiently(self._poll))
+    async def _response(self, read: Callable[[], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+        return conforming_response(await self._patiently(read))
 
     async def _is_running(self) -> bool:
-        return (await self._response())["status"] in RUNNING
+        return (await self._response(self._get))["status"] in RUNNING
 
     async def _made_up(self, after: int) -> list[Event]:
-        events = replayed(await self._response(), self._cursor.progress, self._cursor.next_number)
+        events = replayed(await self._response(self._poll), self._cursor.progress, self._cursor.next_number)
         if after < self._cursor.next_number:
             return events
         # The client has had events that were never logged, so no delta is sure to fit. This one has it all.
