@@ -3,6 +3,7 @@ import os
 import pty
 import re
 import select
+import signal
 import subprocess
 import termios
 from contextlib import suppress
@@ -38,6 +39,11 @@ def chat(turnstile, server, monkeypatch):
     return run
 
 
+def in_the_foreground():
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A script that runs the tests with `&` has it ignored.
+
+
 class Terminal:
     """A program on a pseudo-terminal, where Ctrl-C is a key."""
 
@@ -54,7 +60,7 @@ class Terminal:
             stderr=its_end,
             env=os.environ | {"TERM": "dumb"},
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+            preexec_fn=in_the_foreground,
         )
         os.close(its_end)
 
