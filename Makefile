@@ -7,7 +7,8 @@ BIN := .venv/bin
 
 # These need none of the shared servers, so a second pytest runs them beside the rest. The hungriest for
 # memory come first, when the rest has the fewest servers up.
-APART := tests/cpu tests/ops/test_chart.py tests/ops/test_image.py tests/test_install.py \
+APART := tests/ops/test_pods.py tests/engine/test_api_processes.py tests/engine/test_engine_failure.py \
+	tests/cpu tests/ops/test_database.py tests/ops/test_chart.py tests/ops/test_image.py tests/test_install.py \
 	tests/engine/test_harmony.py tests/engine/test_images.py tests/engine/test_mistral.py \
 	tests/engine/test_start.py tests/unit
 

@@ -13,7 +13,7 @@ from tests.support.live import Running
 from tests.support.processes import eventually
 from tests.support.prompts import prompt_for
 from tests.support.script import say
-from tests.support.server import SCRIPTED, Server
+from tests.support.server import FORKED, SCRIPTED, Server
 
 FLAGS = ["--chat-template", "vicuna", "--max-num-batched-tokens", "256"]
 
@@ -22,7 +22,7 @@ FLAGS = ["--chat-template", "vicuna", "--max-num-batched-tokens", "256"]
 def doomed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("doomed")
     model = write_checkpoint(folder / "checkpoint", adds_bos=True)
-    with Server(folder, *SCRIPTED, *FLAGS, model=model, TURNSTILE_STUCK_TIME="3s") as started:
+    with Server(folder, *SCRIPTED, *FLAGS, model=model, TURNSTILE_STUCK_TIME="3s", **FORKED) as started:
         yield started
 
 

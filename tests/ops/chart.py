@@ -144,11 +144,12 @@ class Pod(Server):
         action = self.container[f"{probe}Probe"]["httpGet"]
         with suppress(httpx.TransportError):
             url = f"http://127.0.0.1:{self.ports[action['port']]}{action['path']}"
-            return httpx.get(url, timeout=120).is_success
+            # Loading the certificates for each plain HTTP probe would keep a core busy.
+            return httpx.get(url, timeout=120, verify=False).is_success
         return False
 
     def started(self):
-        eventually(lambda: self.passes("startup"), 900)
+        eventually(lambda: self.passes("startup"), 900, every=0.25)
         return self
 
     def terminate(self):

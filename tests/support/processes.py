@@ -17,12 +17,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def eventually(check, seconds=30):
+def eventually(check, seconds=30, every=0.02):
     """The first true value that `check` gives. The limit only ends a test that would hang."""
     deadline = time.monotonic() + seconds
     while not (value := check()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(every)
     return value
 
 

@@ -72,7 +72,7 @@ class Server(Process):
                 return self.http.get(path).is_success
 
         try:
-            eventually(answers, 600)
+            eventually(answers, 600, every=0.25)
         except BaseException:
             self.kill()
             raise
@@ -117,8 +117,9 @@ class Server(Process):
 
     def events(self, script, event):
         """What the scripted worker has logged for this script, one entry for each choice."""
-        lines = (self.folder / "puppet.jsonl").read_text().splitlines(keepends=True)
-        logged = [json.loads(line) for line in lines if script["tag"] in line and line.endswith("\n")]
+        log, tag = (self.folder / "puppet.jsonl").read_bytes(), script["tag"].encode()
+        *lines, _unfinished = log[log.rfind(b"\n", 0, log.find(tag)) + 1 :].split(b"\n")
+        logged = [json.loads(line) for line in lines if tag in line]
         return [entry for entry in logged if entry["event"] == event]
 
     def given(self, script):
