@@ -71,14 +71,14 @@ _ROWS = {
     Api.CHAT: Row({"/v1/chat/completions": "openai"}, has_beams=True),
     Api.BATCH: Row(
         {"/v1/chat/completions/batch": "openai"},
-        lacks=("conversation", "on_disconnect", "truncation"),
+        lacks=("conversation", "on_disconnect", "truncation", "loop_in_reasoning"),
         has_beams=True,
         takes_notes=False,
     ),
     Api.COMPLETIONS: Row(
         {"/v1/completions": "openai"},
         budget=("max_tokens",),
-        lacks=("history", "conversation", "on_disconnect", "truncation"),
+        lacks=("history", "conversation", "on_disconnect", "truncation", "loop_in_reasoning"),
         is_chat=False,
         has_beams=True,
         takes_notes=False,

@@ -33,6 +33,7 @@ abort_release = Histogram(
     buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
 )
 loops = Counter("turnstile_loops", "Replies that the loop guard found looping, whether or not it cut them.")
+loops_closed = Counter("turnstile_loops_closed", "Replies whose looping thought was closed instead of cut.")
 
 markers_repaired = Counter("turnstile_markers_repaired", "Markers dropped from the end of resent replies.")
 escaped_prompts = Counter(

@@ -152,6 +152,7 @@ class Settings(BaseSettings):
     stuck_time: Timeout = 120
 
     loop_guard: Literal["cut", "count", "off"] = "cut"
+    loop_in_reasoning: Literal["cut", "close"] = "cut"
     loop_span: Annotated[int, Field(ge=32, le=65536)] = LoopRule().span
     loop_copies: Annotated[int, Field(ge=3, le=64)] = LoopRule().copies
     loop_max_period: Annotated[int, Field(ge=1, le=8192)] = LoopRule().max_period

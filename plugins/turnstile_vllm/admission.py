@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from vllm import envs
@@ -21,6 +22,7 @@ from turnstile.stops.reply import Reply
 from turnstile.stops.spec import EndOfTurn
 from turnstile_vllm.outputs import ReplyText
 from turnstile_vllm.reasoning import FindThoughts, Thoughts
+from turnstile_vllm.rescue import Rescue
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +43,18 @@ _entering: ContextVar[_Entering | None] = ContextVar("turnstile_entering", defau
 
 class Admission:
     def __init__(
-        self, engine: AsyncLLM, gateway: Gateway, find_thoughts: FindThoughts, eos: Collection[int]
+        self,
+        engine: AsyncLLM,
+        gateway: Gateway,
+        find_thoughts: FindThoughts,
+        eos: Collection[int],
+        rescue: Rescue | None = None,
     ) -> None:
         self._engine = engine
         self._gateway = gateway
         self._find_thoughts = find_thoughts
         self._eos = eos
+        self._rescue = rescue
 
     async def add_request(
         self,
@@ -113,7 +121,10 @@ class Admission:
         prompt = request.prompt_token_ids or ()
         reply = self._reply(entering, _decoder(state.detokenizer), prompt)
         choice = Choice(state.request_index, prompt, reply, request.request_id, state.queue.request_id)
-        state.detokenizer = ReplyText(entering.turn, choice)
+        state.detokenizer = text = ReplyText(entering.turn, choice)
+        if self._rescue and entering.turn.options.closes_thoughts:
+            choice.find_marker = partial(self._rescue.marker, request)
+            text.go_on = partial(self._rescue.go_on, request, choice)
         if entering.turn.is_recorded:
             choice.logprobs, choice.thinking_budget = [], self._thinking_budget(entering.params)
         if entering.hides_logprobs and (processor := state.logprobs_processor):
@@ -132,14 +143,16 @@ class Admission:
         unasked = (
             settings.loop_guard != "off" and not params.ignore_eos and params.repetition_detection is None
         )
+        guarded, closes = unasked if asked is None else asked, entering.turn.options.closes_thoughts
         return Reply(
             entering.plan,
             decode,
             min_tokens=params.min_tokens,
             shows_special=not params.skip_special_tokens,
             reasoning=entering.thoughts.follow(prompt) if entering.thoughts else None,
-            guard=LoopGuard(settings.loop_rule) if (unasked if asked is None else asked) else None,
+            guard=LoopGuard(settings.loop_rule) if guarded else None,
             cut_loops=bool(asked) or settings.loop_guard == "cut",
+            next_guard=LoopGuard(settings.loop_rule) if guarded and closes else None,
         )
 
 

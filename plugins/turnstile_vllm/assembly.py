@@ -27,9 +27,10 @@ from turnstile_vllm import checkpoint, counting, hooks
 from turnstile_vllm.admission import Admission
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.chats import Chats
+from turnstile_vllm.closing import FindMarker, parsed_marker
 from turnstile_vllm.engine import VllmEngine
 from turnstile_vllm.escaping import Escaping
-from turnstile_vllm.harmony import Harmony, harmony_thoughts
+from turnstile_vllm.harmony import Harmony, harmony_marker, harmony_thoughts
 from turnstile_vllm.harmony_events import HarmonyEvents
 from turnstile_vllm.harmony_prompts import HarmonyPrompts
 from turnstile_vllm.lifecycle import Lifecycle
@@ -39,6 +40,7 @@ from turnstile_vllm.plain import PlainStreams
 from turnstile_vllm.prefills import Prefills
 from turnstile_vllm.prompts import Prompts, Templates
 from turnstile_vllm.reasoning import parsed_thoughts
+from turnstile_vllm.rescue import Rescue
 from turnstile_vllm.responses import Responses
 from turnstile_vllm.resuming import Parsers
 from turnstile_vllm.savings import save_on_every_token
@@ -59,7 +61,7 @@ async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gatew
 
     engine = VllmEngine(llm, settings.stuck_time)
     if "generate" in await llm.get_supported_tasks():
-        hooks.check(llm, llm.renderer, llm.output_processor, state)
+        hooks.check(llm, llm.renderer, llm.output_processor, llm.engine_core, state)
         vocabulary = checkpoint.read_vocabulary(llm.renderer.tokenizer, llm.model_config)
         templates = Templates(llm.renderer, vocabulary, settings.profile)
         model = await _describe(state.online_renderer, templates, vocabulary, args, settings)
@@ -126,10 +128,12 @@ async def _hook_turns(
 
     prompts = Prompts(online, gateway, templates, escaping, tokenizing)
     hooks.install(prompts, tokenizing, on=[online, llm.renderer])
+    rescue = Rescue(llm, gateway, _find_marker(llm, model, parser))
     hooks.install(
-        Admission(llm, gateway, thoughts, eos),
-        Outputs(llm.output_processor, engine, gateway.inflight),
-        on=[llm, llm.output_processor],
+        Admission(llm, gateway, thoughts, eos, rescue),
+        Outputs(llm.output_processor, engine, gateway.inflight, rescue),
+        rescue,
+        on=[llm, llm.output_processor, llm.engine_core],
     )
     servings = [chat, state.anthropic_serving_messages, state.openai_serving_responses, state.serving_render]
     responses = Responses(model, calls)
@@ -146,6 +150,18 @@ async def _hook_turns(
 
 def _reasoning_parser(online: OnlineRenderer) -> Any:
     return online.parser.reasoning_parser_cls if online.parser else None
+
+
+def _find_marker(llm: AsyncLLM, model: Model, parser: Any) -> FindMarker:
+    if model.is_harmony:
+        return harmony_marker
+    config = llm.vllm_config.reasoning_config
+    return parsed_marker(
+        parser and partial(parser, model_config=llm.model_config),
+        llm.renderer.tokenizer,
+        model.vocabulary,
+        config.reasoning_end_str if config else "",
+    )
 
 
 async def _share_a_key(gateway: Gateway, store: Store | None) -> None:

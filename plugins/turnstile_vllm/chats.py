@@ -23,6 +23,7 @@ from turnstile.sessions.repeats import Result
 from turnstile.sessions.resent import without_repeats
 from turnstile_vllm.assembled import Assembled
 from turnstile_vllm.calls import Calls, is_json
+from turnstile_vllm.loop_closed import in_chunks, in_events, in_message, tell
 from turnstile_vllm.messages import readable
 from turnstile_vllm.surrogates import restore_escapes
 
@@ -84,6 +85,7 @@ class Chats:
         if isinstance(response, ChatCompletionResponse):
             _report_history(turn, response)
             for choice in response.choices:
+                tell(turn, choice)
                 for call in choice.message.tool_calls:
                     restore_escapes(call.function)
                 if turn.api.row.parses_arguments:
@@ -109,6 +111,8 @@ class Chats:
         **kwargs: Any,
     ) -> Chunks:
         chunks = stream(request, *args, **kwargs)
+        if turn.options.closes_thoughts:
+            chunks = in_chunks(turn, chunks)
         if _reads_replies(turn, request) or turn.options.truncate or turn.history_fallback:
             return self._committing(turn, request, chunks)
         return chunks
@@ -163,6 +167,12 @@ class Chats:
             if told.finish_reason == "tool_calls":
                 told.finish_reason = "stop"
         return cut
+
+    def as_message(self, turn: Turn, convert: Callable[..., Any], response: ChatCompletionResponse) -> Any:
+        return in_message(turn, convert(response))
+
+    def as_message_stream(self, turn: Turn, convert: Callable[..., Any], chunks: Chunks) -> Any:
+        return in_events(turn, convert(chunks)) if turn.options.closes_thoughts else convert(chunks)
 
     def anthropic_stop_reason(
         self, turn: Turn, convert: Callable[..., Any], *reasons: Any, tool_used: bool, tool_complete: bool

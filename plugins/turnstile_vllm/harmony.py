@@ -15,6 +15,7 @@ from openai_harmony import HarmonyError, Message, TextContent
 from vllm.entrypoints.openai.parser.harmony_utils import get_encoding, get_streamable_parser_for_assistant
 from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
 
+from turnstile.inflight.engine import Choice
 from turnstile.inflight.turn import Turn
 from turnstile.stops.endings import Cause
 from turnstile.stops.matcher import Matcher
@@ -27,6 +28,17 @@ def harmony_thoughts(turn: Turn, parser_arguments: dict[str, Any] | None) -> Tho
     if not turn.api.row.is_chat:
         return None
     return Thoughts(lambda prompt: _Channels(turn.options.stops, prompt))
+
+
+def harmony_marker(choice: Choice, parser_arguments: dict[str, Any] | None) -> Sequence[int]:
+    """It leaves the next message's channel to the model, which may have a tool to call."""
+    channels = _Channels(Stops(), choice.prompt)
+    for token in choice.reply.tokens:
+        channels.answer_in(token, "")
+    if not channels.is_thinking:
+        return ()
+    marker: list[int] = get_encoding().encode("<|end|><|start|>assistant", allowed_special="all")
+    return marker
 
 
 def _is_read(channel: str | None, stops: Stops) -> bool:
@@ -42,6 +54,11 @@ class _Channels:
         (start,) = get_encoding().encode("<|start|>", allowed_special="all")
         for token in reversed(list(takewhile(start.__ne__, reversed(prompt)))[:-1]):
             self.answer_in(token, "")
+
+    @property
+    def is_thinking(self) -> bool:
+        """Code for a built-in tool is on the same channel, but has a recipient."""
+        return self._parser.current_channel == "analysis" and self._parser.current_recipient is None
 
     def answer_in(self, token: int, text: str) -> int | None:
         channel = self._parser.current_channel

@@ -30,6 +30,7 @@ from turnstile_vllm.outputs import Outputs
 from turnstile_vllm.plain import PlainStreams
 from turnstile_vllm.prefills import Prefills
 from turnstile_vllm.prompts import Prompts
+from turnstile_vllm.rescue import Rescue
 from turnstile_vllm.responses import Responses
 from turnstile_vllm.resuming import Parsers
 from turnstile_vllm.tokenizing import Tokenizing
@@ -50,6 +51,8 @@ _RESPONSES = "vllm.entrypoints.openai.responses"
 _RENDER_ROUTES = "vllm.entrypoints.scale_out.render.serving:ServingRender"
 _RENDERER = "vllm.renderers.base:BaseRenderer"
 _ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
+_CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
+_MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
 _OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
 
 # fmt: off
@@ -77,7 +80,7 @@ HOOKS = (
          "The same."),
     Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._check_model", "request", None,
          "To refuse to count for a model that is not served."),
-    Hook("vllm.entrypoints.anthropic.serving:AnthropicServingMessages._build_base_request",
+    Hook(f"{_MESSAGES}._build_base_request",
          "anthropic_request openai_messages", Prefills.convert,
          "To continue a last assistant message, whether the request is answered, counted or rendered."),
     Hook(f"{_RESPONSES}.protocol:ResponsesRequest.input_item_parsing", "", None,
@@ -137,6 +140,19 @@ HOOKS = (
     Hook("vllm.v1.metrics.stats:RequestStateStats", "", None,
          "To spare every output a slow copy."),
 
+    # Closing its looping thought
+    Hook(f"{_CLIENT}.add_request_async", "request", None,
+         "To give the engine a second request for a choice that the output processor has already."),
+    Hook("vllm.v1.engine:EngineCoreRequest",
+         "prompt_token_ids prompt_embeds mm_features reasoning_ended reasoning_parser_kwargs", None,
+         "To make that request from the first, with its adapter, salt, priority and media."),
+    Hook("vllm.v1.engine.core_client:DPLBAsyncMPClient", "reqs_in_flight core_engines", None,
+         "To send it to the engine that has the thought cached."),
+    Hook(f"{_MESSAGES}.messages_full_converter", "generator", Chats.as_message,
+         "To say that a thought was closed: Anthropic's reply takes over no field that it does not know."),
+    Hook(f"{_MESSAGES}.message_stream_converter", "generator", Chats.as_message_stream,
+         "The same, for a stream."),
+
     # Aborting it
     Hook(_ENGINE, "collect_stats logger_manager", None,
          "To have vLLM count a reply that we cut."),
@@ -144,8 +160,9 @@ HOOKS = (
          "To find a choice from its output."),
     Hook(f"{_OUTPUTS}.abort_requests", "request_ids internal", None,
          "To drop a reply at once; `AsyncLLM.abort` does that only when it is awaited."),
-    Hook("vllm.v1.engine.core_client:AsyncMPClient.abort_requests_async", "request_ids", None,
-         "To free the engine of a reply that the output processor has finished already."),
+    Hook(f"{_CLIENT}.abort_requests_async", "request_ids", Rescue.abort,
+         "To free the engine of a reply that the output processor has finished already, and to have any "
+         "abort reach the second request of a choice whose thought was closed."),
     Hook(f"{_ENGINE}.is_paused", "", None,
          "To ping the engine's loop, for which this is the cheapest round trip."),
     Hook(f"{_ENGINE}.abort", "request_id", Outputs.abort,

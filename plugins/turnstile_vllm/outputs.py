@@ -13,6 +13,7 @@ from turnstile.inflight.registry import Inflight
 from turnstile.inflight.turn import Turn
 from turnstile.stops.endings import Cause, Ending
 from turnstile_vllm.engine import VllmEngine, mark_ending
+from turnstile_vllm.rescue import Rescue
 
 _CAUSES = {
     FinishReason.STOP: Cause.END_OF_TURN,
@@ -30,6 +31,8 @@ class ReplyText(IncrementalDetokenizer):
         super().__init__()  # type: ignore[no-untyped-call]
         self.turn = turn
         self.choice = choice
+        self.go_on: Callable[[EngineCoreOutput], None] | None = None
+        """For the output in which the choice's looping thought is closed."""
         self._whole = ""
 
     def get_next_output_text(self, finished: bool, delta: bool) -> str:
@@ -45,10 +48,13 @@ class ReplyText(IncrementalDetokenizer):
 
 
 class Outputs:
-    def __init__(self, processor: OutputProcessor, engine: VllmEngine, inflight: Inflight) -> None:
+    def __init__(
+        self, processor: OutputProcessor, engine: VllmEngine, inflight: Inflight, rescue: Rescue | None = None
+    ) -> None:
         self._states = processor.request_states
         self._engine = engine
         self._inflight = inflight
+        self._rescue = rescue
 
     def process(
         self,
@@ -59,6 +65,8 @@ class Outputs:
     ) -> OutputProcessorOutput:
         """Rewrite each output to end where its reply does. vLLM then formats and counts it as its own."""
         still_running = []
+        if self._rescue:
+            outputs = self._rescue.as_one_request(outputs)
         for output in outputs:
             state = self._states.get(output.request_id)
             if state is None or not isinstance(text := state.detokenizer, ReplyText) or text.choice.ending:
@@ -71,6 +79,9 @@ class Outputs:
             ended = None if output.finish_reason is None else self._cause(output.finish_reason)
             if (kept := turn.advance(choice, tokens, ended)) < len(tokens):
                 _trim(output, kept)
+            if choice.forced and (go_on := text.go_on):
+                text.go_on = None
+                go_on(output)
             if ending := choice.ending:
                 mark_ending(output, ending)
                 if ended is None:

@@ -24,6 +24,7 @@ from turnstile_vllm.background import in_background
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.events import Events, corrected
 from turnstile_vllm.inputs import as_input, items_in, read_whole
+from turnstile_vllm.loop_closed import is_closed
 from turnstile_vllm.outgoing import complete_item, outgoing_response
 from turnstile_vllm.surrogates import restore_escapes
 
@@ -139,6 +140,8 @@ def _amend(turn: Turn, response: Any) -> None:
         response.dropped_turns, response.dropped_steps = turn.dropped_turns, turn.dropped_steps
     if turn.history_fallback:
         response.history_fallback = turn.history_fallback.value
+    if is_closed(turn):
+        response.loop_closed = True
 
 
 def _as_resent(output: Sequence[Any]) -> Any:

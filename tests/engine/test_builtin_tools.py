@@ -8,8 +8,17 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.engine.test_harmony import NEXT, SPECIAL, answering, encoding, ids, write_tokenizer
-from tests.support.apis import ask, ended, post, user
+from tests.engine.test_harmony import (
+    CLOSE,
+    NEXT,
+    SPECIAL,
+    answering,
+    encoding,
+    ids,
+    looping_in,
+    write_tokenizer,
+)
+from tests.support.apis import ask, ask_later, ended, loop_closed, post, user
 from tests.support.checkpoint import write_config
 from tests.support.items import listed, new_conversation, reference, without_ids
 from tests.support.live import ENDLESS, Running
@@ -266,3 +275,43 @@ def test_openais_sdk_follows_the_stream_and_can_refer_to_each_of_its_items(ours,
     end, referring = answering("<|return|>"), [user(word), *map(reference, streamed), user("R")]
     chained = prompt_for(ours, [user("R")], "responses", *end, previous_response_id=response.id)
     assert prompt_for(ours, referring, "responses", *end) == chained
+
+
+# A looping thought that is closed
+
+
+def test_a_response_has_one_thought_closed_however_many_tools_it_calls(ours, tools, word):
+    scripts = [looping_in("analysis"), say(*ids(CODE, word, "<|call|>")), looping_in("analysis")]
+    with ours.cued({"Hello": scripts}):
+        answer = ask(ours, "responses", None, **PYTHON, **CLOSE)
+    assert (ran(tools, word), answer.stop, loop_closed("responses", answer)) == (
+        True,
+        "repetition_detected",
+        True,
+    )
+
+
+@pytest.mark.parametrize("path", ["/pause?mode=abort", "/abort_requests"])
+def test_vllms_own_abort_reaches_the_answer_to_a_closed_thought(ours, path):
+    script = looping_in("analysis", "<|channel|>final<|message|>", then_step_ms=20)
+    running = ask_later(ours, "chat", script, **CLOSE)
+    eventually(lambda: len(ours.events(script, "start")) == 2)
+    ours.http.post(path, json={}).raise_for_status()
+    answer = running.result()
+    ours.http.post("/resume").raise_for_status()
+    assert (answer.finish, loop_closed("chat", answer)) == ("abort", True)
+    ours.emitted(script, 2)
+
+
+def test_an_engine_that_takes_no_new_request_aborts_a_reply_at_its_closed_thought(ours):
+    script = looping_in("analysis", "42", burst=16, step_ms=30)
+    running = ask_later(ours, "chat", script, **CLOSE)
+    ours.given(script)
+    ours.http.post("/pause?mode=wait").raise_for_status()
+    answer = running.result()
+    ours.http.post("/resume").raise_for_status()
+    assert (answer.finish, answer.reasoning[:10], loop_closed("chat", answer)) == (
+        "abort",
+        " again and",
+        True,
+    )

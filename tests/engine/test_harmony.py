@@ -8,15 +8,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tests.support.apis import ask, assistant, ended, post, user
+from tests.support.apis import ask, assistant, ended, loop_closed, post, user
 from tests.support.checkpoint import write_config
 from tests.support.episodes import Episode
 from tests.support.items import function, result_of
-from tests.support.live import Running
+from tests.support.live import ENDLESS, Running
 from tests.support.loops import TASK, step, steps
 from tests.support.open_responses import assert_conforms
 from tests.support.prompts import SAMPLED, TOOLS, prompt_for
-from tests.support.script import say
+from tests.support.script import looping, say
 from tests.support.server import FORKED, SCRIPTED, Server
 from tests.support.trajectories import Trajectory, sampled_in
 
@@ -246,3 +246,34 @@ def test_a_sealed_thought_returns_to_the_prompt_of_the_next_step(harmony, stream
         assert f"analysis<|message|>{THOUGHT}<|end|>" in encoding().decode(given)
         counted = harmony.http.post("/v1/responses/input_tokens", json={"input": messages, **fields})
         assert counted.json()["input_tokens"] == len(given)
+
+
+CLOSE = {"loop_in_reasoning": "close", "max_tokens": ENDLESS}
+
+
+def looping_in(header, *answer, **how):
+    return looping(ids(f"<|channel|>{header}<|message|>", " again and" * 800), ids(*answer), **how)
+
+
+def test_a_looping_thought_is_closed_and_the_model_picks_its_next_channel(harmony, chat_api, stream):
+    script = looping_in("analysis", "<|channel|>final<|message|>", "42", " Q:", " more")
+    answer = ask(harmony, chat_api, script, stream=stream, stop=" Q:", **CLOSE)
+    assert (answer.text, set(answer.reasoning.split())) == ("42", {"again", "and"})
+    assert ((answer.finish, answer.stop), loop_closed(chat_api, answer)) == (
+        ended(chat_api, "stop", " Q:"),
+        True,
+    )
+    assert encoding().decode(harmony.events(script, "start")[1]["prompt"][-3:]) == "<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(("said", "fits"), [("{}", True), ("42", False)])
+def test_a_grammar_binds_the_answer_to_a_closed_thought(harmony, said, fits):
+    script = looping_in("analysis", f"<|channel|>final json<|message|>{said}<|return|>", burst=1)
+    response = post(harmony, "chat", script, response_format={"type": "json_object"}, **CLOSE)
+    assert (response.is_success, len(harmony.events(script, "start"))) == (fits, 2)
+
+
+@pytest.mark.parametrize("header", ["final", "commentary to=functions.look", "analysis to=python"])
+def test_a_loop_in_anything_but_a_thought_is_cut(harmony, header):
+    answer = ask(harmony, "chat", looping_in(header, "42"), tools=TOOLS, **CLOSE)
+    assert (answer.stop, loop_closed("chat", answer)) == ("repetition_detected", False)

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 from transformers import CLIPImageProcessor, LlavaConfig, LlavaProcessor
 
-from tests.support.apis import assistant, post, user
+from tests.support.apis import ask, assistant, post, user
 from tests.support.checkpoint import tokenizer
 from tests.support.prompts import END, SAMPLED, prompt_for
-from tests.support.script import say
+from tests.support.script import ids, looping, say
 from tests.support.server import FORKED, SCRIPTED, Server
 from tests.support.trajectories import Trajectory
 
@@ -50,6 +50,7 @@ def vision(tmp_path_factory):
         architectures=["LlavaForConditionalGeneration"],
     ).save_pretrained(model)
     flags, settings = [*SCRIPTED, "--enable-scale-out"], {"TURNSTILE_ESCAPE_CONTROL_TOKENS": "all"}
+    flags += ["--reasoning-parser", "deepseek_v3"]  # It finds thoughts only where a request asks for them.
     with Server(tmp_path_factory.mktemp("vision"), *flags, model=model, **FORKED, **settings) as started:
         yield started
 
@@ -143,3 +144,12 @@ def test_text_stays_text_on_a_route_that_is_no_turn(vision):
 def test_an_image_is_counted_as_the_engine_gets_it(vision):
     counted = vision.http.post("/v1/responses/input_tokens", json={"input": [shown("responses")]}).json()
     assert counted["input_tokens"] == len(prompt_for(vision, [shown("responses")], "responses"))
+
+
+def test_a_looping_thought_about_an_image_is_closed(vision):
+    fields = {"loop_in_reasoning": "close", "chat_template_kwargs": {"thinking": True}, "max_tokens": 1800}
+    for _ in range(2):  # The second time, the engine is sent only the image's hash.
+        script = looping(ids(" red and"), ids("Red", END), burst=1)
+        assert ask(vision, "chat", script, messages=[shown("chat")], **fields).text == "Red"
+        first, second = vision.events(script, "start")
+        assert second["cached"] > len(first["prompt"])  # The cache's keys hold the image's hash.

@@ -263,3 +263,9 @@ def test_each_release_has_a_dashboard_of_its_own():
         assert chosen == {"namespace": "llm", "job": f"{release}-turnstile"}
         uids.add(dashboard["uid"])
     assert len(uids) == 2
+
+
+def test_the_production_example_closes_looping_thoughts(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", render(EXAMPLES["production"]).mount(tmp_path, SECRETS))
+    assert settings.load().loop_in_reasoning == "close"
+    assert "--reasoning-parser" in EXAMPLES["production"]["extraArgs"]

@@ -125,6 +125,18 @@ def _read_message(answer, event):
         answer.tokens = event["usage"]["output_tokens"]
 
 
+def loop_closed(api, answer):
+    """Whether the reply, or its first choice, says so beside its `stop_reason`."""
+    if api == "chat":
+        choices = [choice for event in answer.events for choice in event["choices"]]
+        (told,) = [choice for choice in choices if choice["index"] == 0 and choice["finish_reason"]]
+    elif api == "responses":
+        told = answer.events[-1].get("response", answer.events[-1])
+    else:
+        told = answer.events[-2]["delta"] if answer.events[1:] else answer.events[0]
+    return told.get("loop_closed", False)
+
+
 def ended(api, why, stop=None):
     """The `finish` and `stop` that this API gives a reply that ended so."""
     if api == "messages":

@@ -1,17 +1,27 @@
 """Loaded into a server by `--middleware`, for what no client can see or cause."""
 
+import asyncio
 from unittest import mock
 
 from starlette.responses import JSONResponse
 
+from turnstile.inflight.turn import Turn
+from turnstile.stops.endings import Cause
 from turnstile.stops.matcher import Matcher
 from turnstile_vllm import plain
 
 POISON = "\N{SKULL AND CROSSBONES}"
 
 
+def _cancel(turn):
+    turn.abort(Cause.CANCELLED)
+
+
 class Inside:
-    """Serves the sizes of its /tables and a count of /short-cuts, and makes matching fail on `POISON`."""
+    """Serves the sizes of its /tables and a count of /short-cuts, and makes matching fail on `POISON`.
+
+    A request whose `X-Request-Id` begins with "gap-" is cancelled just as its looping thought is closed.
+    """
 
     def __init__(self, app):
         self.app = app
@@ -23,6 +33,14 @@ class Inside:
             return feed(matcher, piece, **how)
 
         Matcher.feed = faulty
+        close_thought = Turn._close_thought
+
+        def cancelling(turn, choice):
+            if (turn.request_id or "").startswith("gap-"):
+                asyncio.get_running_loop().call_soon(_cancel, turn)
+            return close_thought(turn, choice)
+
+        Turn._close_thought = cancelling
         self.short_cuts = plain.encode_basestring = mock.Mock(wraps=plain.encode_basestring)
 
     async def __call__(self, scope, receive, send):

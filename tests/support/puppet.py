@@ -9,6 +9,7 @@ one from $PUPPET_CUES, if its prompt has the cue for one.
     burst      tokens a step, as with speculative decoding
     slope      how much lower each token's logprob is than the one before; the first has -0.5
     tag        log what the engine was given and what it made, to $PUPPET_LOG under this name
+    then_*     what holds in place of `say`, `cycle` and so on once the prompt has grown past this tag's first
 """
 
 import json
@@ -25,6 +26,8 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from tests.support.cues import Cues
 from tests.support.script import FILLER
 from turnstile_cpu.worker import Worker
+
+LOGGED = ("max_tokens", "min_tokens", "seed", "temperature", "prompt_logprobs")
 
 
 class Run:
@@ -50,6 +53,8 @@ class Run:
             cached=self.computed,
             stop_ids=sorted(params.stop_token_ids),
             masked_ids=sorted(params.all_stop_token_ids),
+            params={name: getattr(params, name) for name in LOGGED},
+            transfer=arguments.get("kv_transfer_params"),
         )
 
     @property
@@ -78,6 +83,7 @@ class Puppet(Worker):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.runs = {}
+        self.first_prompts = {}
         self.cues = Cues(Path(os.environ["PUPPET_CUES"]))
 
     def compile_or_warm_up_model(self):
@@ -107,6 +113,10 @@ class Puppet(Worker):
         if preempted := self.runs.get(request.req_id):
             return preempted.arguments
         arguments = request.sampling_params.extra_args or {}
+        if later := {name[5:]: value for name, value in arguments.items() if name.startswith("then_")}:
+            length = len(request.prompt_token_ids)
+            if length > self.first_prompts.setdefault(arguments["tag"], length):
+                return arguments | later
         if "tag" in arguments or not self.cues.waiting():
             return arguments
         prompt = cached_tokenizer_from_config(self.model_config).decode(request.prompt_token_ids)

@@ -27,3 +27,10 @@ def spelled(text):
 def say(*pieces, **how):
     """The `vllm_xargs` of a request; `tests.support.puppet` lists what `how` can hold."""
     return {"say": ids(*pieces), "tag": uuid4().hex, **how}
+
+
+def looping(thought, answer, **how):
+    """The ids of `thought` for ever, and those of `answer` if the engine is asked to go on from them."""
+    return say(
+        *thought, **{"cycle": 1, "burst": 64, "then_say": answer, "then_cycle": 0, "then_burst": 1} | how
+    )

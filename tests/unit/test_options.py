@@ -33,3 +33,21 @@ def test_the_operators_strict_holds_for_any_prompt_that_may_be_sampled_from(api,
 
 def test_with_no_tokenizer_stop_ids_still_work():
     assert options_without_a_tokenizer(stop=[], stop_token_ids=7).stops.ids == (7,)
+
+
+@pytest.mark.parametrize(
+    ("setting", "api", "body", "closes"),
+    [
+        ("cut", Api.CHAT, {}, False),
+        ("cut", Api.MESSAGES, {"loop_in_reasoning": "close"}, True),
+        ("close", Api.RESPONSES, {"loop_in_reasoning": None}, True),
+        ("close", Api.CHAT, {"loop_in_reasoning": "cut"}, False),
+        ("close", Api.CHAT, {"use_beam_search": True}, False),
+        ("close", Api.BATCH, {}, False),
+        ("close", Api.COMPLETIONS, {"loop_in_reasoning": "cut"}, False),
+    ],
+)
+def test_the_operator_has_looping_thoughts_closed_unless_a_request_differs(setting, api, body, closes):
+    settings = Settings(loop_in_reasoning=setting)
+    gateway = Gateway(settings, Model(["model"], "model", Vocabulary(10), Profile()), None, keyed=False)
+    assert take_options(body, api, gateway, guarded=True).closes_thoughts is closes

@@ -76,6 +76,9 @@ class Fields(BaseModel):
     max_new_tokens: _Count | None = Field(None, description="Another spelling of `max_tokens`.")
     max_time: _Seconds | None = Field(None, description="Seconds after which the reply is cut.")
     loop_guard: bool | None = Field(None, description="False turns the loop guard off for this request.")
+    loop_in_reasoning: Literal["cut", "close"] | None = Field(
+        None, description="`close` ends a looping thought and lets the model answer; `cut` ends the reply."
+    )
     no_repeat_ngram_size: _Count | None = Field(None, description="Never repeat an n-gram of this size.")
     history: History | None = Field(None, description="What the next turn remembers of each reply.")
     conversation: Annotated[_Name | None, BeforeValidator(_id_of)] = Field(

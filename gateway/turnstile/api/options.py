@@ -66,6 +66,7 @@ def take_options(
         wants_prompt_text=bool(theirs.return_prompt_text or theirs.enable_response_messages),
         disaggregated=theirs.is_prefill or theirs.is_decode,
         trajectory=trajectory,
+        closes_thoughts=_closes_thoughts(fields, api, settings, bool(theirs.use_beam_search)),
     )
 
     for ours in body.keys() & (_OF_THE_PROMPT if api.row.renders else _OURS):
@@ -166,6 +167,16 @@ def _storage(fields: Fields, theirs: VllmFields, api: Api, gateway: Gateway, gua
             "on_disconnect",
         )
     return storage
+
+
+def _closes_thoughts(fields: Fields, api: Api, settings: Settings, beams: bool) -> bool:
+    possible = "loop_in_reasoning" not in api.row.lacks and not beams
+    if fields.loop_in_reasoning == "close" and not possible:
+        raise Refusal(
+            "`loop_in_reasoning` can close a thought only in a single chat, without `use_beam_search`.",
+            "loop_in_reasoning",
+        )
+    return possible and (fields.loop_in_reasoning or settings.loop_in_reasoning) == "close"
 
 
 def _truncates(fields: Fields, api: Api) -> bool:

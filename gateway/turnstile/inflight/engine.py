@@ -1,6 +1,6 @@
 """What the gateway needs of an engine. `turnstile_vllm.engine` provides it for vLLM."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,6 +27,10 @@ class Choice:
     thinking_budget: ThinkingBudget | None = None
     kept: bool = False
     """Whether its text is wanted even if its client hangs up."""
+    find_marker: Callable[["Choice"], Sequence[int]] | None = None
+    """Gives the ids that close its open thought, or none if the engine could not go on after them."""
+    forced: Sequence[int] = ()
+    """The ids with which its looping thought was closed, if it was."""
 
 
 class Engine(Protocol):

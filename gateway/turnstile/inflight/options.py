@@ -30,6 +30,8 @@ class Options:
     """Whether it is one leg of a request whose prefill and decode run on separate servers."""
     trajectory: str | None = None
     """The id of the one below which it was sent."""
+    closes_thoughts: bool = False
+    """Whether a thought that loops is closed, so that the model can answer."""
 
     def window(self, context: int) -> Window | None:
         """The room that truncation has to fit the prompt into, if it was asked for."""

@@ -31,6 +31,10 @@ class Reports:
                 prompt.dropped_steps,
             )
 
+    def closed_thought(self, request: str | None, tokens: int) -> None:
+        metrics.loops_closed.inc()
+        logger.info("Closed a looping thought in request %.200r: generated_tokens=%d", request, tokens)
+
     def ending(self, choice: Choice, cause: Cause) -> None:
         metrics.endings.labels(cause).inc()
         if choice.reply.looped:

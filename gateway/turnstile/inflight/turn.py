@@ -3,7 +3,8 @@
 A turn has one choice for each reply that the engine generates. The rules:
 
 1. Every choice ends once, in `finish`, which counts it. It gets there from `advance` if the model, a stop
-   or the engine ended it, and from `abort`, `hang_up` or `fail` if anything else did.
+   or the engine ended it, and from `abort`, `hang_up` or `fail` if anything else did. Under
+   `loop_in_reasoning: close`, a reply's first loop does not end it if its thought can be closed instead.
 
 2. The first abort's cause stands. It ends the choices that the engine has, and any that it is sent later.
 
@@ -369,10 +370,14 @@ class Turn:
     def advance(self, choice: Choice, tokens: Sequence[int], ended: Cause | None = None) -> int:
         """Take one step's tokens, and return how many of them belong to the reply.
 
-        `ended` is given if the engine itself has ended the choice with this step.
+        `ended` is given if the engine itself has ended the choice with this step. If the step leaves
+        `choice.forced` set, those ids follow the kept ones, and the engine has to go on from them.
         """
         try:
             kept = choice.reply.advance(tokens, engine_stopped=ended is Cause.END_OF_TURN)
+            cause = choice.reply.ending.cause if choice.reply.ending else ended
+            if cause is Cause.LOOP and self._close_thought(choice):
+                ended = None
         except Exception:
             # This runs in the one task that serves every stream, so nothing may escape it.
             logger.exception("Matching failed, and request %.200r with it.", self.id)
@@ -381,6 +386,19 @@ class Turn:
         if ending := choice.reply.ending or (ended and Ending(ended)):
             self.finish(choice, ending)
         return kept
+
+    def _close_thought(self, choice: Choice) -> bool:
+        # The rounds between built-in tools are choices too, but they make up one reply.
+        rounds = [one for one in self.choices if one is choice or one.engine_group != choice.engine_group]
+        if any(one.forced for one in rounds) or not choice.find_marker:
+            return False
+        if marker := choice.find_marker(choice):
+            sampled = len(choice.reply.tokens)
+            choice.forced = marker[: choice.reply.close_thought(marker)]
+            if choice.logprobs is not None:
+                choice.logprobs[sampled:] = [None] * len(choice.forced)
+            self._reports.closed_thought(self._name, sampled)
+        return bool(marker)
 
     # Abort
 

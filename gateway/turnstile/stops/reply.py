@@ -11,6 +11,9 @@ from turnstile.stops.endings import Cause, Ending
 from turnstile.stops.loops import LoopGuard
 from turnstile.stops.matcher import Match, Matcher, Plan
 
+_LONGEST_WAIT = 8
+"""In tokens, for the end of a character."""
+
 
 class Reasoning(Protocol):
     def answer_in(self, token: int, text: str) -> int | None:
@@ -38,7 +41,10 @@ class Span(NamedTuple):
 
 
 class Reply:
-    """`decode` turns the next token into the text that it adds, and is called once for each."""
+    """`decode` turns the next token into the text that it adds, and is called once for each.
+
+    `next_guard` is given if a looping thought may be closed, and watches what follows it.
+    """
 
     def __init__(
         self,
@@ -50,6 +56,7 @@ class Reply:
         reasoning: Reasoning | None = None,
         guard: LoopGuard | None = None,
         cut_loops: bool = True,
+        next_guard: LoopGuard | None = None,
     ) -> None:
         self.tokens: list[int] = []
         self.ending: Ending | None = None
@@ -61,6 +68,8 @@ class Reply:
         self._reasoning = reasoning
         self._guard = guard
         self._cut_loops = cut_loops
+        self._next_guard = next_guard
+        self._waited = 0
         self._stop_ids = frozenset(plan.stops.ids)
         self._matcher = Matcher(plan)
         self._texts: list[str] = []
@@ -78,6 +87,15 @@ class Reply:
                 return count
         return len(tokens)
 
+    def close_thought(self, marker: Sequence[int]) -> int:
+        """Go on after a loop as if the model had written `marker`. Returns how much of it the reply takes."""
+        self.ending = self._guard = None
+        # A stop id waits for the answer, unless it is the whole marker.
+        is_stop = len(marker) == 1 and marker[0] in self._stop_ids
+        taken = self.advance(marker, engine_stopped=is_stop)
+        self._guard, self._next_guard, self._waited = self._next_guard, None, 0
+        return taken
+
     def _take(self, token: int, engine_stopped: bool) -> None:
         self.tokens.append(token)
         text = self._decode(token)
@@ -89,10 +107,17 @@ class Reply:
             self._end_on(token, text, Ending(Cause.END_OF_TURN))
         elif self._read(token, text, answer, armed):
             return
-        elif self._guard and self._guard.feed(token, text) and armed:
-            self.looped, self._guard = True, None
-            if self._cut_loops:
-                self.ending = Ending(Cause.LOOP)
+        elif self._guard and (self._waited or (self._guard.feed(token, text) and armed)):
+            self._loop_at(token, text)
+
+    def _loop_at(self, token: int, text: str) -> None:
+        is_partial = not text and token not in self.plan.vocabulary.special
+        if self._next_guard and is_partial and self._waited < _LONGEST_WAIT:
+            self._waited += 1  # A marker here would break a character in two.
+            return
+        self.looped, self._guard = True, None
+        if self._cut_loops:
+            self.ending = Ending(Cause.LOOP)
 
     def _read(self, token: int, text: str, answer: int | None, armed: bool) -> bool:
         """Feed one token to the matcher. True if that ended the reply."""
@@ -127,6 +152,11 @@ class Reply:
         if match:
             self._match, self.ending = match, match.ending
         return match is not None
+
+    @property
+    def text(self) -> str:
+        """All that has been decoded."""
+        return "".join(self._texts)
 
     @property
     def hidden_stop(self) -> str:

@@ -1,6 +1,7 @@
 # Four GPUs a replica, scaled by KEDA, behind a Gateway, and watched by kube-prometheus-stack.
-model: meta-llama/Llama-3.3-70B-Instruct
+model: deepseek-ai/DeepSeek-R1-Distill-Llama-70B
 servedModelName: llama
+extraArgs: [--reasoning-parser, deepseek_r1]
 gpu:
   count: 4
 resources:
@@ -12,6 +13,7 @@ tolerations:
 settings:
   max_time: 5m # No longer than drainSeconds, so that no rollout cuts a reply.
   store_ttl: 7d
+  loop_in_reasoning: close # A thought that loops is ended, and the model answers. Needs the parser above.
 modelCache:
   persistent: true
   size: 300Gi

@@ -132,3 +132,31 @@ def test_a_loop_is_cut_or_only_noticed(options, why, used):
 )
 def test_the_client_is_told_the_stop_or_the_abort(ending, reason):
     assert ending.stop_reason == reason
+
+
+class FiresAt:
+    def __init__(self, count):
+        self._left = count
+
+    def feed(self, token, text):
+        self._left -= 1
+        return self._left == 0
+
+
+@pytest.mark.parametrize(
+    ("pieces", "closes", "used"),
+    [(["a", *ACUTE, "b"], False, 2), (["a", *ACUTE, "b"], True, 3), (["a", *[b"\xc3"] * 20], True, 10)],
+)
+def test_a_loop_that_may_be_closed_waits_a_little_for_the_end_of_a_character(pieces, closes, used):
+    script = Script(pieces, guard=FiresAt(2), next_guard=FiresAt(1) if closes else None)
+    assert script.play()[1:] == (Cause.LOOP, used)
+
+
+@pytest.mark.parametrize(("stop", "taken", "why"), [([], 3, Cause.LOOP), (["think"], 2, Cause.STOP)])
+def test_a_marker_of_several_tokens_is_read_by_the_stops_and_not_by_the_next_guard(stop, taken, why):
+    script = Script(["a", "</", "think", ">", "b", "c"], stop, guard=FiresAt(1), next_guard=FiresAt(2))
+    reply, tokens = script.reply, script.tokens
+    reply.advance(tokens)
+    assert reply.close_thought(tokens[1:4]) == taken
+    assert reply.ending or reply.advance(tokens[4:]) == 2
+    assert (reply.ending.cause, reply.looped) == (why, True)

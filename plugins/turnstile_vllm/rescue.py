@@ -1,0 +1,185 @@
+"""Going on with a choice whose looping thought has been closed.
+
+The engine cannot be handed a token in the middle of a request. So its request is aborted, and it is sent a
+*sequel*, whose prompt is the old one, the reply so far and the marker. The output processor never learns
+of that: it keeps the old request's state, and is given the sequel's outputs under the old id.
+
+The sequel needs an id of its own. The old request's last outputs may still be on their way, and the engine
+applies each abort a second time at its next step.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.outputs import LogprobsLists
+
+from turnstile.gateway import Gateway
+from turnstile.inflight.engine import Choice
+from turnstile_vllm.closing import FindMarker
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Sequel:
+    id: str
+    choice: Choice
+
+
+class Rescue:
+    def __init__(self, llm: AsyncLLM, gateway: Gateway, find_marker: FindMarker) -> None:
+        self._llm = llm
+        self._gateway = gateway
+        self._find_marker = find_marker
+        self._sequels: dict[str, _Sequel] = {}
+        """By the old request's id."""
+        self._old_ids: dict[str, str] = {}
+
+    def marker(self, request: EngineCoreRequest, choice: Choice) -> Sequence[int]:
+        """The ids that close the thought in which `choice` has looped. Empty if it has to be cut."""
+        if not self._can_go_on(request):
+            return ()
+        try:
+            marker = self._find_marker(choice, request.reasoning_parser_kwargs)
+        except Exception:
+            logger.exception("The reasoning parser failed on a looping reply, which is cut.")
+            return ()
+        return marker if len(marker) < self._room(request, choice) else ()
+
+    def _can_go_on(self, request: EngineCoreRequest) -> bool:
+        config, params = self._llm.vllm_config, _params(request)
+        # The engine reports these for every token, and would have nothing to say of the marker.
+        if config.model_config.return_sampling_mask or config.aux_output_config.enable_return_routed_experts:
+            return False
+        if request.prompt_embeds is not None or params.trace_decode_token_ids:
+            return False
+        extra = params.extra_args or {}
+        transfer = extra.get("kv_transfer_params") or {}
+        if transfer.get("do_remote_decode") or extra.get("ec_transfer_params"):
+            return False
+        # Media that lie in shared memory, or on a prefill server, may be gone by now.
+        media = config.model_config.multimodal_config
+        if request.mm_features and (transfer or (media and media.mm_processor_cache_type == "shm")):
+            return False
+        # A sequel's grammar starts afresh, which is wrong if it has been reading the thought. Harmony's
+        # has, but it takes a reply with no thought just as well.
+        binds_thought = request.reasoning_ended or config.structured_outputs_config.enable_in_reasoning
+        return not (params.structured_outputs and binds_thought) or self._gateway.model.is_harmony
+
+    def _room(self, request: EngineCoreRequest, choice: Choice) -> int:
+        """How many more tokens the budget and the context allow."""
+        context = self._llm.model_config.max_model_len - len(choice.prompt)
+        return min(_params(request).max_tokens or context, context) - len(choice.reply.tokens)
+
+    def go_on(self, request: EngineCoreRequest, choice: Choice, output: EngineCoreOutput) -> None:
+        """Put the marker at the end of `output`, the old request's last, and send the sequel."""
+        _append(output, choice.forced)
+        if choice.ending:  # The marker was one of the caller's stops.
+            return
+        output.finish_reason = output.stop_reason = None
+        sequel = replace(
+            request,
+            request_id=f"{request.request_id}-closed",
+            prompt_token_ids=[*choice.prompt, *choice.reply.tokens],
+            sampling_params=_for_the_answer(_params(request), choice, self._room(request, choice)),
+            data_parallel_rank=self._rank(request),
+            reasoning_ended=True,
+        )
+        self._sequels[request.request_id] = _Sequel(sequel.request_id, choice)
+        self._old_ids[sequel.request_id] = request.request_id
+        self._gateway.spawn(self._swap(request.request_id, sequel))
+
+    def _rank(self, request: EngineCoreRequest) -> int | None:
+        """Under data parallelism, only the engine that made the thought has it cached."""
+        client: Any = self._llm.engine_core
+        engine = getattr(client, "reqs_in_flight", {}).get(request.request_id)
+        return client.core_engines.index(engine) if engine else request.data_parallel_rank
+
+    async def _swap(self, old_id: str, sequel: EngineCoreRequest) -> None:
+        with suppress(EngineDeadError):  # vLLM fails every request then.
+            await self._llm.engine_core.abort_requests_async([old_id])
+            if old_id in self._sequels:  # Otherwise the choice has been aborted meanwhile.
+                await self._llm.engine_core.add_request_async(sequel)
+
+    def as_one_request(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
+        """`outputs`, with a sequel's under the old request's id, and without that request's late ones."""
+        if not self._sequels:
+            return outputs
+        kept = []
+        for output in outputs:
+            # If its choice has an ending, this is the last output that we made up for it.
+            if (sequel := self._sequels.get(output.request_id)) and not sequel.choice.ending:
+                continue
+            if old_id := self._old_ids.get(output.request_id):
+                _disguise(output, old_id)
+                if output.finished:
+                    self._forget(old_id)
+            kept.append(output)
+        return kept
+
+    async def abort(self, abort: Callable[[list[str]], Awaitable[None]], request_ids: list[str]) -> None:
+        """Every abort passes here, once the output processor has let go of its request."""
+        over = [id_ for id_ in request_ids if id_ in self._sequels]
+        over = [id_ for id_ in over if id_ not in self._llm.output_processor.request_states]
+        await abort([*request_ids, *map(self._forget, set(over))])
+
+    def _forget(self, old_id: str) -> str:
+        sequel = self._sequels.pop(old_id)
+        del self._old_ids[sequel.id]
+        return sequel.id
+
+
+def _params(request: EngineCoreRequest) -> SamplingParams:
+    assert request.sampling_params is not None
+    return request.sampling_params
+
+
+def _for_the_answer(params: SamplingParams, choice: Choice, room: int) -> SamplingParams:
+    params = copy(params)
+    params.max_tokens = room
+    params.min_tokens = min(max(params.min_tokens - len(choice.reply.tokens), 0), room)
+    if params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None:
+        # The client has them, and asking again would bypass the cache.
+        params.prompt_logprobs = params.prompt_logprob_token_ids = params.prompt_logprob_start = None
+        params.skip_reading_prefix_cache = False
+    extra = params.extra_args or {}
+    if (extra.get("kv_transfer_params") or {}).get("do_remote_prefill"):
+        # The prefill server has freed the blocks that these name.
+        params.extra_args = {name: value for name, value in extra.items() if name != "kv_transfer_params"}
+    return params
+
+
+def _append(output: EngineCoreOutput, forced: Sequence[int]) -> None:
+    """A forced token is certain: its logprob is 0, and it has no alternatives."""
+    output.new_token_ids += forced
+    if (sampled := output.new_logprobs) is not None:
+        ids = np.tile(np.array(forced)[:, None], sampled.logprob_token_ids.shape[1])
+        output.new_logprobs = LogprobsLists(
+            np.concatenate([sampled.logprob_token_ids, ids]),
+            np.pad(sampled.logprobs, [(0, len(forced)), (0, 0)]),
+            np.pad(sampled.sampled_token_ranks, (0, len(forced)), constant_values=1),
+        )
+
+
+def _disguise(output: EngineCoreOutput, old_id: str) -> None:
+    output.request_id = old_id
+    # The request has been queued and prefilled once already, and the metrics keep those figures.
+    output.prefill_stats = None
+    if output.events:
+        output.events = [event for event in output.events if event.type != EngineCoreEventType.QUEUED]
+    if output.error and output.error.code == "engine_paused":
+        # vLLM tells a new request to retry. This one is under way, and a pause aborts those.
+        output.error, output.finish_reason = None, FinishReason.ABORT
+    elif output.mm_cache_miss_hashes:
+        # The engine no longer has the prompt's media, so the loop is cut after all.
+        output.error, output.finish_reason = None, FinishReason.REPETITION
