@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
@@ -176,7 +177,15 @@ class Settings(BaseSettings):
 
     @cached_property
     def loop_rule(self) -> LoopRule:
-        return LoopRule(self.loop_span, self.loop_copies, self.loop_max_period)
+        """A setting that the operator has given is a limit on every kind of loop."""
+        rule, given = LoopRule(self.loop_span, self.loop_copies, self.loop_max_period), self.model_fields_set
+        if "loop_span" in given:
+            rule = replace(rule, data_span=rule.span)
+        if "loop_copies" in given:
+            rule = replace(rule, stale_span=max(rule.stale_span, rule.copies * rule.max_period))
+        if "loop_max_period" in given:
+            rule = replace(rule, look_back=rule.max_period)
+        return rule
 
     @field_validator("loop_guard", mode="before")
     @classmethod
