@@ -155,13 +155,8 @@ def _reasoning_parser(online: OnlineRenderer) -> Any:
 def _find_marker(llm: AsyncLLM, model: Model, parser: Any) -> FindMarker:
     if model.is_harmony:
         return harmony_marker
-    config = llm.vllm_config.reasoning_config
-    return parsed_marker(
-        parser and partial(parser, model_config=llm.model_config),
-        llm.renderer.tokenizer,
-        model.vocabulary,
-        config.reasoning_end_str if config else "",
-    )
+    new_parser = parser and partial(parser, model_config=llm.model_config)
+    return parsed_marker(new_parser, llm.renderer.tokenizer, model.vocabulary)
 
 
 async def _share_a_key(gateway: Gateway, store: Store | None) -> None:

@@ -19,19 +19,13 @@ or if no marker is known."""
 
 
 def parsed_marker(
-    parser: Callable[..., ReasoningParser] | None,
-    tokenizer: TokenizerLike | None,
-    vocabulary: Vocabulary,
-    configured: str = "",
+    parser: Callable[..., ReasoningParser] | None, tokenizer: TokenizerLike | None, vocabulary: Vocabulary
 ) -> FindMarker:
-    """`configured` is the operator's marker, for a parser that names none."""
-
     def find(choice: Choice, arguments: dict[str, Any] | None) -> Sequence[int]:
         if parser is None or tokenizer is None or arguments is None:
             return ()
         reader, prompt, tokens = parser(tokenizer, **arguments), choice.prompt, choice.reply.tokens
-        end = reader.reasoning_end_str or configured
-        if not (end and _is_thinking(reader, prompt, tokens, choice.reply.text)):
+        if not ((end := reader.reasoning_end_str) and _is_thinking(reader, choice)):
             return ()
         # Mistral's tokenizers encode the spelling of a control token as text.
         whole = vocabulary.id_of(end)
@@ -43,11 +37,15 @@ def parsed_marker(
     return find
 
 
-def _is_thinking(parser: ReasoningParser, prompt: Sequence[int], tokens: Sequence[int], text: str) -> bool:
+def _is_thinking(parser: ReasoningParser, choice: Choice) -> bool:
+    prompt, tokens = choice.prompt, choice.reply.tokens
     parser.set_prompt_token_ids(prompt)
     if parser.is_reasoning_end(prompt) or parser.is_reasoning_end([*prompt, *tokens]):
         return False
     parser.adjust_initial_state_from_prompt(prompt)
-    # That no thought has ended is not enough: the model may never have opened one.
+    # That no thought has ended is not enough: the model may never have opened one. A parser holds white
+    # space back, so it is given one more word, which it has to place.
+    text = f"{choice.reply.text} so"
+    tokens = [*tokens, *parser.model_tokenizer.encode(" so", add_special_tokens=False)]
     delta = parser.extract_reasoning_streaming("", text, text, [], tokens, tokens)
     return not (delta and delta.content)

@@ -8,18 +8,20 @@ from transformers import AutoTokenizer
 from vllm.reasoning import ReasoningParserManager
 from vllm.tokenizers.hf import get_cached_tokenizer
 
-from tests.support.checkpoint import MODEL, tokenizer
+from tests.support.checkpoint import MODEL
 from turnstile.vocabulary import Vocabulary
 from turnstile_vllm.closing import parsed_marker
 
 PROMPT, LOOP = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", " again and" * 50
-ARGUMENTS = {"chat_template_kwargs": {"thinking": True}}
+ARGUMENTS = {"chat_template_kwargs": {"thinking": True, "enable_thinking": True}}
 
 
 @cache
 def reading(spelled):
     """A tokenizer that has to spell the tags of a thought out, or one that has a token for each."""
-    loaded = get_cached_tokenizer(AutoTokenizer.from_pretrained(MODEL) if spelled else tokenizer())
+    loaded = AutoTokenizer.from_pretrained(MODEL)
+    loaded.add_tokens([] if spelled else ["<think>", "</think>", "<|channel>", "<channel|>"])
+    loaded = get_cached_tokenizer(loaded)
     return loaded, Vocabulary.of(loaded, len(loaded))
 
 
@@ -48,6 +50,12 @@ def test_only_an_open_thought_has_a_marker(name, prompt, reply, is_open):
     spelled = name == "olmo3"
     expected = ["</", "think", ">"] if spelled else ["</think>"]
     assert marker(name, prompt, reply, spelled=spelled) == (expected if is_open else [])
+
+
+@pytest.mark.parametrize("loop", [LOOP, "\n" * 50], ids=["words", "blank"])
+@pytest.mark.parametrize(("opening", "expected"), [("<|channel>thought\n", ["<channel|>"]), ("", [])])
+def test_a_model_that_may_answer_at_once_has_a_marker_only_if_it_opened_a_thought(opening, expected, loop):
+    assert marker("gemma4", "", opening + loop) == expected
 
 
 def test_a_parser_that_names_no_marker_gives_none():
