@@ -48,7 +48,7 @@ class Admission:
         gateway: Gateway,
         find_thoughts: FindThoughts,
         eos: Collection[int],
-        rescue: Rescue | None = None,
+        rescue: Rescue,
     ) -> None:
         self._engine = engine
         self._gateway = gateway
@@ -122,9 +122,9 @@ class Admission:
         reply = self._reply(entering, _decoder(state.detokenizer), prompt)
         choice = Choice(state.request_index, prompt, reply, request.request_id, state.queue.request_id)
         state.detokenizer = text = ReplyText(entering.turn, choice)
-        if self._rescue and entering.turn.options.closes_thoughts:
+        if entering.turn.options.closes_thoughts:
             choice.find_marker = partial(self._rescue.marker, request)
-            text.go_on = partial(self._rescue.go_on, request, choice)
+            text.go_on = partial(self._rescue.go_on, entering.turn, request, choice)
         if entering.turn.is_recorded:
             choice.logprobs, choice.thinking_budget = [], self._thinking_budget(entering.params)
         if entering.hides_logprobs and (processor := state.logprobs_processor):

@@ -49,7 +49,7 @@ class ReplyText(IncrementalDetokenizer):
 
 class Outputs:
     def __init__(
-        self, processor: OutputProcessor, engine: VllmEngine, inflight: Inflight, rescue: Rescue | None = None
+        self, processor: OutputProcessor, engine: VllmEngine, inflight: Inflight, rescue: Rescue
     ) -> None:
         self._states = processor.request_states
         self._engine = engine
@@ -65,8 +65,7 @@ class Outputs:
     ) -> OutputProcessorOutput:
         """Rewrite each output to end where its reply does. vLLM then formats and counts it as its own."""
         still_running = []
-        if self._rescue:
-            outputs = self._rescue.as_one_request(outputs)
+        outputs = self._rescue.as_one_request(outputs)
         for output in outputs:
             state = self._states.get(output.request_id)
             if state is None or not isinstance(text := state.detokenizer, ReplyText) or text.choice.ending:

@@ -10,9 +10,7 @@ applies each abort a second time at its next step.
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,15 +23,14 @@ from vllm.v1.outputs import LogprobsLists
 
 from turnstile.gateway import Gateway
 from turnstile.inflight.engine import Choice
+from turnstile.inflight.turn import Turn
+from turnstile.stops.endings import Cause, Ending
 from turnstile_vllm.closing import FindMarker
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(slots=True)
-class _Sequel:
-    id: str
-    choice: Choice
+_SUFFIX = "-closed"
+"""Makes a sequel's id of the old request's."""
 
 
 class Rescue:
@@ -41,9 +38,8 @@ class Rescue:
         self._llm = llm
         self._gateway = gateway
         self._find_marker = find_marker
-        self._sequels: dict[str, _Sequel] = {}
-        """By the old request's id."""
-        self._old_ids: dict[str, str] = {}
+        self._sequels: dict[str, Choice] = {}
+        """The choices that have one, by the old request's id."""
 
     def marker(self, request: EngineCoreRequest, choice: Choice) -> Sequence[int]:
         """The ids that close the thought in which `choice` has looped. Empty if it has to be cut."""
@@ -81,23 +77,35 @@ class Rescue:
         context = self._llm.model_config.max_model_len - len(choice.prompt)
         return min(_params(request).max_tokens or context, context) - len(choice.reply.tokens)
 
-    def go_on(self, request: EngineCoreRequest, choice: Choice, output: EngineCoreOutput) -> None:
+    def go_on(self, turn: Turn, request: EngineCoreRequest, choice: Choice, output: EngineCoreOutput) -> None:
         """Put the marker at the end of `output`, the old request's last, and send the sequel."""
         _append(output, choice.forced)
         if choice.ending:  # The marker was one of the caller's stops.
             return
         output.finish_reason = output.stop_reason = None
-        sequel = replace(
-            request,
-            request_id=f"{request.request_id}-closed",
-            prompt_token_ids=[*choice.prompt, *choice.reply.tokens],
-            sampling_params=_for_the_answer(_params(request), choice, self._room(request, choice)),
-            data_parallel_rank=self._rank(request),
-            reasoning_ended=True,
-        )
-        self._sequels[request.request_id] = _Sequel(sequel.request_id, choice)
-        self._old_ids[sequel.request_id] = request.request_id
-        self._gateway.spawn(self._swap(request.request_id, sequel))
+        self._sequels[request.request_id] = choice
+        self._gateway.spawn(self._swap(turn, request, choice))
+
+    async def _swap(self, turn: Turn, request: EngineCoreRequest, choice: Choice) -> None:
+        try:
+            sequel = replace(
+                request,
+                request_id=request.request_id + _SUFFIX,
+                prompt_token_ids=[*choice.prompt, *choice.reply.tokens],
+                sampling_params=_for_the_answer(_params(request), self._room(request, choice)),
+                data_parallel_rank=self._rank(request),
+                reasoning_ended=True,
+            )
+            await self._llm.engine_core.abort_requests_async([request.request_id])
+            if request.request_id in self._sequels:  # Otherwise the choice has been aborted meanwhile.
+                await self._llm.engine_core.add_request_async(sequel)
+        except EngineDeadError:
+            pass  # vLLM fails every request then.
+        except Exception:
+            # No output will ever come for the choice, so nothing else would end it.
+            logger.exception("Request %.200r could not go on after its thought, and is cut.", turn.id)
+            turn.finish(choice, Ending(Cause.LOOP))
+            self._gateway.engine.abort([choice], Cause.LOOP)
 
     def _rank(self, request: EngineCoreRequest) -> int | None:
         """Under data parallelism, only the engine that made the thought has it cached."""
@@ -105,38 +113,28 @@ class Rescue:
         engine = getattr(client, "reqs_in_flight", {}).get(request.request_id)
         return client.core_engines.index(engine) if engine else request.data_parallel_rank
 
-    async def _swap(self, old_id: str, sequel: EngineCoreRequest) -> None:
-        with suppress(EngineDeadError):  # vLLM fails every request then.
-            await self._llm.engine_core.abort_requests_async([old_id])
-            if old_id in self._sequels:  # Otherwise the choice has been aborted meanwhile.
-                await self._llm.engine_core.add_request_async(sequel)
-
     def as_one_request(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
         """`outputs`, with a sequel's under the old request's id, and without that request's late ones."""
         if not self._sequels:
             return outputs
         kept = []
         for output in outputs:
-            # If its choice has an ending, this is the last output that we made up for it.
-            if (sequel := self._sequels.get(output.request_id)) and not sequel.choice.ending:
-                continue
-            if old_id := self._old_ids.get(output.request_id):
+            old_id = output.request_id.removesuffix(_SUFFIX)
+            if choice := self._sequels.get(output.request_id):
+                if not choice.ending:  # With an ending, this is the last output that we made up for it.
+                    continue
+            elif old_id in self._sequels:
                 _disguise(output, old_id)
                 if output.finished:
-                    self._forget(old_id)
+                    del self._sequels[old_id]
             kept.append(output)
         return kept
 
     async def abort(self, abort: Callable[[list[str]], Awaitable[None]], request_ids: list[str]) -> None:
         """Every abort passes here, once the output processor has let go of its request."""
-        over = [id_ for id_ in request_ids if id_ in self._sequels]
-        over = [id_ for id_ in over if id_ not in self._llm.output_processor.request_states]
-        await abort([*request_ids, *map(self._forget, set(over))])
-
-    def _forget(self, old_id: str) -> str:
-        sequel = self._sequels.pop(old_id)
-        del self._old_ids[sequel.id]
-        return sequel.id
+        live = self._llm.output_processor.request_states
+        over = [id_ for id_ in request_ids if id_ not in live and self._sequels.pop(id_, None)]
+        await abort([*request_ids, *(id_ + _SUFFIX for id_ in over)])
 
 
 def _params(request: EngineCoreRequest) -> SamplingParams:
@@ -144,10 +142,10 @@ def _params(request: EngineCoreRequest) -> SamplingParams:
     return request.sampling_params
 
 
-def _for_the_answer(params: SamplingParams, choice: Choice, room: int) -> SamplingParams:
+def _for_the_answer(params: SamplingParams, room: int) -> SamplingParams:
     params = copy(params)
     params.max_tokens = room
-    params.min_tokens = min(max(params.min_tokens - len(choice.reply.tokens), 0), room)
+    params.min_tokens = 0  # No loop is found before it has been reached.
     if params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None:
         # The client has them, and asking again would bypass the cache.
         params.prompt_logprobs = params.prompt_logprob_token_ids = params.prompt_logprob_start = None
@@ -177,9 +175,6 @@ def _disguise(output: EngineCoreOutput, old_id: str) -> None:
     output.prefill_stats = None
     if output.events:
         output.events = [event for event in output.events if event.type != EngineCoreEventType.QUEUED]
-    if output.error and output.error.code == "engine_paused":
-        # vLLM tells a new request to retry. This one is under way, and a pause aborts those.
-        output.error, output.finish_reason = None, FinishReason.ABORT
-    elif output.mm_cache_miss_hashes:
-        # The engine no longer has the prompt's media, so the loop is cut after all.
+    if output.mm_cache_miss_hashes or (output.error and output.error.code == "engine_paused"):
+        # The engine no longer has the prompt's media, or takes no new request. So the loop is cut after all.
         output.error, output.finish_reason = None, FinishReason.REPETITION

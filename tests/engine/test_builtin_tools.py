@@ -303,15 +303,12 @@ def test_vllms_own_abort_reaches_the_answer_to_a_closed_thought(ours, path):
     ours.emitted(script, 2)
 
 
-def test_an_engine_that_takes_no_new_request_aborts_a_reply_at_its_closed_thought(ours):
+def test_a_pause_that_waits_for_replies_cuts_a_looping_thought_and_aborts_nothing(ours):
     script = looping_in("analysis", "42", burst=16, step_ms=30)
     running = ask_later(ours, "chat", script, **CLOSE)
     ours.given(script)
     ours.http.post("/pause?mode=wait").raise_for_status()
     answer = running.result()
     ours.http.post("/resume").raise_for_status()
-    assert (answer.finish, answer.reasoning[:10], loop_closed("chat", answer)) == (
-        "abort",
-        " again and",
-        True,
-    )
+    assert (answer.finish, answer.stop) == ended("chat", "repetition_detected")
+    assert (answer.reasoning[:10], loop_closed("chat", answer)) == (" again and", True)

@@ -268,10 +268,16 @@ def test_a_grammar_binds_the_answer(tuned, said, fits):
     assert not fits or response.json()["choices"][0]["message"]["content"] == said
 
 
-def test_the_answer_may_be_a_tool_call(tuned, stream):
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_the_answer_may_be_a_tool_call(tuned, stream, choice):
     call = ids('<tool_call>{"name": "look", "arguments": {}}</tool_call>', END)
-    answer = closing(tuned, "chat", looping(THOUGHT, call), stream=stream, tools=TOOLS)
+    answer = closing(tuned, "chat", looping(THOUGHT, call), stream=stream, tools=TOOLS, tool_choice=choice)
     assert (answer.finish, loop_closed("chat", answer)) == ("tool_calls", True)
+
+
+def test_a_thought_that_the_client_is_not_shown_is_closed(tuned, stream):
+    answer = closing(tuned, "chat", looping(THOUGHT, ANSWER), stream=stream, include_reasoning=False)
+    assert (answer.reasoning, answer.text, loop_closed("chat", answer)) == ("", "It is 42.", True)
 
 
 # Aborts
@@ -308,6 +314,13 @@ def test_an_abort_between_the_two_requests_spares_the_engine_the_second(tuned, s
     assert (answer.stop, answer.text, loop_closed("chat", answer)) == ("cancelled", "", True)
     ask(tuned, "chat", say(END))  # The engine takes its requests in order.
     assert (len(tuned.events(script, "start")), tuned.emitted(script) < ENDLESS) == (1, True)
+
+
+def test_if_the_second_request_cannot_be_sent_the_loop_is_cut(tuned, length, stream):
+    script = looping(THOUGHT, ANSWER)
+    answer = closing(tuned, "chat", script, stream=stream, headers={"X-Request-Id": f"lost-{uuid4().hex}"})
+    assert ((answer.finish, answer.stop), answer.tokens) == (CUT, length + 1)
+    assert tuned.emitted(script) < ENDLESS
 
 
 # What is kept

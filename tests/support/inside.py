@@ -4,11 +4,13 @@ import asyncio
 from unittest import mock
 
 from starlette.responses import JSONResponse
+from vllm.v1.engine.core_client import AsyncMPClient
 
 from turnstile.inflight.turn import Turn
 from turnstile.stops.endings import Cause
 from turnstile.stops.matcher import Matcher
 from turnstile_vllm import plain
+from turnstile_vllm.rescue import Rescue
 
 POISON = "\N{SKULL AND CROSSBONES}"
 
@@ -21,6 +23,7 @@ class Inside:
     """Serves the sizes of its /tables and a count of /short-cuts, and makes matching fail on `POISON`.
 
     A request whose `X-Request-Id` begins with "gap-" is cancelled just as its looping thought is closed.
+    If it begins with "lost-", the request for its answer cannot be sent.
     """
 
     def __init__(self, app):
@@ -41,6 +44,18 @@ class Inside:
             return close_thought(turn, choice)
 
         Turn._close_thought = cancelling
+        add_request, go_on, self.sequels = AsyncMPClient.add_request_async, Rescue.go_on, {}
+
+        async def losing(client, request):
+            if "lost-" in request.request_id and request.request_id.endswith("-closed"):
+                raise OSError("A fault that a test asked for.")
+            await add_request(client, request)
+
+        def watched(rescue, *args):
+            self.sequels = rescue._sequels
+            go_on(rescue, *args)
+
+        AsyncMPClient.add_request_async, Rescue.go_on = losing, watched
         self.short_cuts = plain.encode_basestring = mock.Mock(wraps=plain.encode_basestring)
 
     async def __call__(self, scope, receive, send):
@@ -52,7 +67,7 @@ class Inside:
         outputs = state.engine_client.output_processor
         tables = {
             "turns": state.turnstile.inflight,
-            "requests": outputs.request_states,
+            "requests": outputs.request_states | self.sequels,
             "parents": outputs.parent_requests,
             "ids": outputs.external_req_ids,
         }
