@@ -133,7 +133,9 @@ class Rescue:
     async def abort(self, abort: Callable[[list[str]], Awaitable[None]], request_ids: list[str]) -> None:
         """Every abort passes here, once the output processor has let go of its request."""
         live = self._llm.output_processor.request_states
-        over = [id_ for id_ in request_ids if id_ not in live and self._sequels.pop(id_, None)]
+        over = {id_ for id_ in request_ids if id_ in self._sequels and id_ not in live}
+        for id_ in over:
+            del self._sequels[id_]
         await abort([*request_ids, *(id_ + _SUFFIX for id_ in over)])
 
 
