@@ -47,6 +47,11 @@ def closing(server, api, script, **fields):
     return ask(server, api, script, **{"max_tokens": ENDLESS, **CLOSE, **fields})
 
 
+def paced(thought, answer, burst=64, **how):
+    """As `looping`, but too slow for the engine to reach its budget before an abort reaches the engine."""
+    return looping(thought, answer, burst=burst, step_ms=burst // 6, then_step_ms=0, **how)
+
+
 def sent(server, script, count=2):
     """What the engine was given, once it has had so many requests for the script."""
     eventually(lambda: len(server.events(script, "start")) >= count)
@@ -68,7 +73,7 @@ def length(tuned):
 
 @pytest.mark.parametrize("burst", [1, 61])
 def test_the_model_answers_in_the_same_reply(tuned, length, chat_api, stream, burst):
-    script = looping(THOUGHT, ANSWER, burst=burst)
+    script = paced(THOUGHT, ANSWER, burst=burst)
     answer = closing(tuned, chat_api, script, stream=stream)
     thought = (THOUGHT * length)[:length]
     assert so_far(tuned, script) == [*thought, MARKER]
@@ -167,7 +172,7 @@ def test_a_loop_that_would_not_be_cut_is_not_closed(tuned, guard):
 
 @pytest.mark.parametrize("opening", [[], ids("<think>")], ids=["in the answer", "in a new thought"])
 def test_a_second_loop_is_cut_once_it_is_as_long(tuned, length, stream, opening):
-    script = looping(THOUGHT, [*opening, *THOUGHT * 300], then_burst=64)
+    script = paced(THOUGHT, [*opening, *THOUGHT * 300], then_burst=64)
     answer = closing(tuned, "chat", script, stream=stream)
     assert ((answer.finish, answer.stop), loop_closed("chat", answer)) == (CUT, True)
     assert 2 * length < answer.tokens < 2 * length + 64
@@ -221,7 +226,7 @@ def test_where_it_cannot_be_honoured_it_is_refused(tuned, path, body):
     ],
 )
 def test_stops_fire_as_if_the_model_had_closed_the_thought(tuned, stream, fields, text, stop):
-    script = looping(THOUGHT, ANSWER)
+    script = paced(THOUGHT, ANSWER)
     answer = closing(tuned, "chat", script, stream=stream, **fields)
     assert (answer.text, answer.finish, answer.stop, loop_closed("chat", answer)) == (
         text,
@@ -309,7 +314,7 @@ def test_a_hang_up_reaches_the_answer(tuned, chat_api, stream):
 
 
 def test_an_abort_between_the_two_requests_spares_the_engine_the_second(tuned, stream):
-    script = looping(THOUGHT, ANSWER)
+    script = paced(THOUGHT, ANSWER)
     answer = closing(tuned, "chat", script, stream=stream, headers={"X-Request-Id": f"gap-{uuid4().hex}"})
     assert (answer.stop, answer.text, loop_closed("chat", answer)) == ("cancelled", "", True)
     ask(tuned, "chat", say(END))  # The engine takes its requests in order.
@@ -317,7 +322,7 @@ def test_an_abort_between_the_two_requests_spares_the_engine_the_second(tuned, s
 
 
 def test_if_the_second_request_cannot_be_sent_the_loop_is_cut(tuned, length, stream):
-    script = looping(THOUGHT, ANSWER)
+    script = paced(THOUGHT, ANSWER)
     answer = closing(tuned, "chat", script, stream=stream, headers={"X-Request-Id": f"lost-{uuid4().hex}"})
     assert ((answer.finish, answer.stop), answer.tokens) == (CUT, length + 1)
     assert tuned.emitted(script) < ENDLESS
