@@ -177,14 +177,15 @@ class Settings(BaseSettings):
 
     @cached_property
     def loop_rule(self) -> LoopRule:
-        """A setting that the operator has given is a limit on every kind of loop."""
+        """A setting that the operator has given holds for every exact cycle, whatever its text."""
         rule, given = LoopRule(self.loop_span, self.loop_copies, self.loop_max_period), self.model_fields_set
         if "loop_span" in given:
             rule = replace(rule, data_span=rule.span)
+        # A cycle also says nothing new, so it must be out of sight unless these two let it be cut.
         if "loop_copies" in given:
-            rule = replace(rule, stale_span=max(rule.stale_span, rule.copies * rule.max_period))
+            rule = replace(rule, look_back=rule.stale_span // (rule.copies - 1))
         if "loop_max_period" in given:
-            rule = replace(rule, look_back=rule.max_period)
+            rule = replace(rule, look_back=min(rule.look_back, rule.max_period))
         return rule
 
     @field_validator("loop_guard", mode="before")

@@ -5,6 +5,7 @@ zeros or all the verses of a song may be just what was asked for, so any other r
 as long.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
@@ -24,7 +25,8 @@ class LoopRule:
     - `span` of white space.
     - `copies` copies of one cycle of up to `max_period`, which together fill `span` if they are prose, and
       `data_span` if not.
-    - `stale_span` that say nothing new, compared with the `look_back` before them.
+    - `stale_span` that say nothing new, each compared with the `look_back` before it. That is the shorter of
+      the two, so that a draft of any length may be written out once more.
     """
 
     span: int = 1000
@@ -32,7 +34,7 @@ class LoopRule:
     max_period: int = 2048
     data_span: int = 5120
     stale_span: int = 5120
-    look_back: int = 8192
+    look_back: int = 4096
 
 
 class LoopGuard:
@@ -40,11 +42,11 @@ class LoopGuard:
 
     def __init__(self, rule: LoopRule) -> None:
         self._rule = rule
-        self._window = max(rule.span, rule.data_span, rule.copies * rule.max_period)
+        self._window = max(rule.span, rule.data_span, rule.copies * rule.max_period, _BLOCK)
         self._fresh: list[int] = []
         self._fresh_text: list[str] = []
         self._recent = ""  # One character a token, newest first: `str.find` does the searching.
-        self._texts = deque[str](maxlen=self._window // _CHECK_EVERY + _BLOCK)  # Newest first, one a check.
+        self._texts = deque[str](maxlen=self._window // _CHECK_EVERY)  # Newest first, one for each check.
         self._count = 0
         self._blank = 0
         self._next_search = 0
@@ -73,10 +75,8 @@ class LoopGuard:
     def _read_block(self) -> bool:
         rule = self._rule
         if self._novelty is None:  # Most replies end before they need one.
-            self._novelty = Novelty(
-                patience=-(-max(rule.span, rule.stale_span) // _BLOCK),
-                memory=max(rule.look_back // _BLOCK - 1, 0),
-            )
+            span = math.ceil(max(rule.span, rule.stale_span) / _BLOCK)
+            self._novelty = Novelty(span, look_back=max(rule.look_back // _BLOCK - 1, 0))
         return self._novelty.has_run_out(self._text(_BLOCK))
 
     def _has_cycled_for_too_long(self) -> bool:
@@ -85,14 +85,19 @@ class LoopGuard:
             return False
         if not (length := self._cycle_length(rule.span)):
             self._cycle_span = None
-            # A loop repeats at least two thirds of a span, which is a sixth more than this half.
-            if self._recent.find(self._recent[: rule.span // 2], 1, rule.span // 2 + rule.max_period) < 0:
+            # With three copies or more, a loop's last two thirds of a span have all occurred before. If not
+            # even the last half has, the next sixth cannot complete one.
+            if not self._last_occurred(rule.span // 2):
                 self._next_search = self._count + rule.span // 6
             return False
         if self._cycle_span is None:
-            in_code = self._novelty is not None and self._novelty.is_in_fence
-            self._cycle_span = rule.span if not in_code and is_prose(self._text(length)) else rule.data_span
-        return length >= self._cycle_span or bool(self._cycle_length(self._cycle_span))
+            text, is_fenced = self._text(length), self._novelty and self._novelty.is_in_fence
+            is_sure = text.isspace() or (not is_fenced and is_prose(text))
+            self._cycle_span = rule.span if is_sure else rule.data_span
+        if length >= self._cycle_span:
+            return True
+        self._next_search = self._count + rule.span // 6  # The long wait need not end to the token.
+        return bool(self._cycle_length(self._cycle_span))
 
     def _cycle_length(self, span: int) -> int:
         """How many tokens make enough copies of the cycle in which the reply ends. 0 if there is none.
@@ -105,14 +110,18 @@ class LoopGuard:
         if len(recent) < span:
             return 0
         size = span // 2
-        while True:
-            period = recent.find(recent[:size], 1, size + min(size, rule.max_period))
+        while period := self._last_occurred(size):
             length = max(span, rule.copies * period)
-            if period > 0 and recent.startswith(recent[: length - period], period):
+            if recent.startswith(recent[: length - period], period):
                 return length
             if size >= rule.max_period:
-                return 0
+                break
             size *= rule.copies - 1
+        return 0
+
+    def _last_occurred(self, size: int) -> int:
+        """How many tokens earlier the last `size` also stand, within the longest period. Otherwise 0."""
+        return max(self._recent.find(self._recent[:size], 1, size + self._rule.max_period), 0)
 
     def _text(self, tokens: int) -> str:
         return "".join([*islice(self._texts, tokens // _CHECK_EVERY)][::-1])

@@ -1,83 +1,105 @@
 """Whether a reply still says anything new, read a block of text at a time.
 
-A number that counts up or down says nothing. With those set aside, a reply has stopped saying anything new
-if it is a short cycle, or if block after block is *stale*:
+Counters say nothing, and are masked first. A block is then *stale* unless it has news:
 
-- Most of its phrases have been said before.
-- It has no new number.
-- Each line of data equals the last line with the same punctuation. So rows that differ are always news,
-  even if they are all drawn from a few values: that is what a list of labels looks like.
+- Half of its phrases are new.
+- It has a new number, or a sentence with a new combination of names.
+- A row differs from the last row with the same punctuation. That is news even if the rows are all drawn from
+  a few values, because a list of labels looks like that. A row is a line that is not prose, or one with a
+  counter inside its sentence, such as "Test 7 passed."
 
-A new word is too little to start the count of stale blocks afresh, and only sets it back by one.
+News starts the count of stale blocks afresh. A new word is too little for that, and sets it back by one.
+
+Rows that differ can still form a cycle, so the text is searched for one too.
 """
 
 import re
 from collections import deque
+from itertools import islice
 
-from turnstile.stops.numbers import DOWN, SAME, UP, Numbers
+from turnstile.stops.numbers import COUNTDOWN, COUNTER, Numbers
 from turnstile.stops.prose import LETTERS, WORD, is_prose_line
 
-_UNFINISHED_WORD = re.compile(rf"[{LETTERS}\d]*\Z")
-_ALL_BUT_PUNCTUATION = re.compile(rf"[\w\s{LETTERS}{UP}{SAME}{DOWN}]+")
-_FENCE = re.compile(r"^ *```", re.M)
+_UNFINISHED_WORD = re.compile(rf"[{LETTERS}\d.]*\Z")
+_ESCAPED_NEWLINE = re.compile(r"\\n(?![a-z])")
+"""As in a JSON string, and not as in LaTeX's `\\neq`."""
+_FENCE = re.compile(r"^ *(?:```|~~~)", re.MULTILINE)
+_NAME_OR_END = re.compile(r"[A-Z][a-z]+|[.!?\n]")
+_INNER_COUNTER = re.compile(rf"\w [{COUNTER}{COUNTDOWN}](?!\**[:)])")
+_ALL_BUT_PUNCTUATION = re.compile(r"[^!-/:-@\[-`{-~]+")
 
 _PHRASE_LENGTH = 16
 _PHRASES_TRIED = 12
-_FEWEST_WORDS = 6
+_FEWEST_WORDS = 4
 """A block with fewer different words is a list of labels, moves or tiles, in which the order is the news."""
-_FEWEST_COPIES = 8
+_COUNTED_COPIES = 8
 """Of a cycle with a counter in it. Made-up records often take their values in turn from a longer list."""
-_MOST_REMEMBERED = 2048
+
+# A table that is full is emptied. That bounds its memory, and at worst makes old text look new once more.
+_MOST_WORDS = _MOST_ROWS = 2048
+_MOST_NAMES = 64
 
 
 class Novelty:
-    """`patience` is how many blocks may say nothing new, and `memory` how many they are compared with."""
+    """`span` is how many blocks may say nothing new, and `look_back` how many they are compared with."""
 
-    def __init__(self, patience: int, memory: int) -> None:
+    def __init__(self, span: int, look_back: int) -> None:
         self.is_in_fence = False
-        self._patience = patience
-        self._longest_cycle = min(1 / _FEWEST_COPIES, memory / patience)  # As a share of `patience`.
+        self._span = span
+        self._look_back = look_back
         self._stale = 0
         self._unread = ""
         self._open_line = ""
         self._numbers = Numbers()
-        self._texts = deque[str](maxlen=patience)
-        self._wordings = deque[str](maxlen=memory)
+        self._backwards = deque[str](maxlen=span + look_back)
+        self._masked = deque[str](maxlen=span)  # Since the last new number.
+        self._wordings = deque[str](maxlen=look_back)
         self._words: set[str] = set()
+        self._names: set[str] = set()
         self._rows: dict[str, str] = {}  # By their punctuation.
 
     def has_run_out(self, block: str) -> bool:
         """Take the next block. True if the reply has said nothing new for too long."""
+        self._backwards.appendleft(block[::-1])
         text, has_new_number = self._numbers.read(self._whole_lines(block))
-        self._texts.append(text)
+        self._masked.append(text)
+        if has_new_number:
+            self._masked.clear()
         self.is_in_fence ^= len(_FENCE.findall(text)) % 2 == 1
+        self._count_stale(text, has_new_number)
+        return self._stale >= self._span or self._is_a_counted_cycle() or self._is_a_long_cycle()
+
+    def _whole_lines(self, block: str) -> str:
+        """Hold back an unfinished line or, if that is all there is, an unfinished word."""
+        text = _ESCAPED_NEWLINE.sub("\n", self._unread + block)
+        end = text.rfind("\n") + 1
+        if not end and (word := _UNFINISHED_WORD.search(text, len(text) - 32)):
+            end = word.start()
+        self._unread = text[end:]
+        return text[:end]
+
+    # Stale blocks
+
+    def _count_stale(self, text: str, has_new_number: bool) -> None:
         lines = (self._open_line + text).split("\n")
         self._open_line = lines[-1][-80:]  # Enough to tell what kind of line the next block goes on with.
-
         words = WORD.findall(text.lower())
         distinct, wording = set(words), " ".join(words)
         if (
             has_new_number
             or len(distinct) < _FEWEST_WORDS
             or self._has_new_phrases(wording)
-            or self._has_new_row(lines)
+            or self._has_new_names(text) | self._has_new_row(lines)  # Each has to remember the block.
         ):
             self._stale = 0
         elif new_words := distinct - self._words:
             self._stale = max(self._stale - len(new_words), 0)
         else:
             self._stale += 1
-        self._remember(distinct, wording)
-        return self._stale >= self._patience or self._is_a_counted_cycle()
-
-    def _whole_lines(self, block: str) -> str:
-        """Hold back an unfinished line or, if that is all there is, an unfinished word."""
-        text = self._unread + block
-        end = text.rfind("\n") + 1
-        if not end and (word := _UNFINISHED_WORD.search(text, len(text) - 32)):
-            end = word.start()
-        self._unread = text[end:]
-        return text[:end]
+        self._wordings.appendleft(wording)
+        if len(self._words) > _MOST_WORDS:
+            self._words.clear()
+        self._words |= distinct
 
     def _has_new_phrases(self, wording: str) -> bool:
         before, new = " ".join(self._wordings), 0
@@ -88,27 +110,40 @@ class Novelty:
                 return True
         return False
 
+    def _has_new_names(self, text: str) -> bool:
+        # A block may begin and end within a sentence, so the first and the last are left out.
+        sentences = re.split(r"[.!?\n]", "".join(_NAME_OR_END.findall(text)))[1:-1]
+        new = {names for names in sentences if not names.istitle()} - self._names  # One word is no name.
+        self._names = new if len(self._names) > _MOST_NAMES else self._names | new
+        return len(new) > 1
+
     def _has_new_row(self, lines: list[str]) -> bool:
-        rows, found = {line for line in set(lines) if line.strip() and not is_prose_line(line)}, False
+        if len(self._rows) > _MOST_ROWS:
+            self._rows.clear()
+        rows = {line: _ALL_BUT_PUNCTUATION.sub("", line) for line in set(lines) if _is_row(line)}
+        found = False
         for row in filter(rows.__contains__, lines):
-            punctuation = _ALL_BUT_PUNCTUATION.sub("", row)
-            found |= self._rows.get(punctuation) != row
-            self._rows[punctuation] = row
+            found |= self._rows.get(rows[row]) != row.strip()
+            self._rows[rows[row]] = row.strip()
         return found
 
-    def _remember(self, words: set[str], wording: str) -> None:
-        self._wordings.appendleft(wording)
-        self._words |= words
-        for table in self._words, self._rows:
-            if len(table) > _MOST_REMEMBERED:
-                table.clear()
+    # Cycles that the tokens do not show
 
     def _is_a_counted_cycle(self) -> bool:
-        if len(self._texts) < self._patience:
+        if len(self._masked) < self._span:
             return False
-        text = "".join(self._texts)
-        if UP not in text and DOWN not in text:
-            return False  # A cycle with no counter in it is found among the tokens.
-        longest = int(len(text) * self._longest_cycle)
+        text = "".join(self._masked)
+        longest = min(len(text) // _COUNTED_COPIES, len(text) * self._look_back // self._span)
         period = text.find(text[:longest], 1, 2 * longest)
-        return period > 0 and text.startswith(text[period:])
+        return (COUNTER in text or COUNTDOWN in text) and period > 0 and text.startswith(text[period:])
+
+    def _is_a_long_cycle(self) -> bool:
+        """The span is a copy of text that came more than a block earlier."""
+        if len(self._backwards) <= self._span:
+            return False
+        distance = "".join(self._backwards).find("".join(islice(self._backwards, self._span)), 1)
+        return distance > len(self._backwards[0]) > 0
+
+
+def _is_row(line: str) -> bool:
+    return bool(line.strip()) and (bool(_INNER_COUNTER.search(line)) or not is_prose_line(line))

@@ -14,51 +14,79 @@ FULL_STOPS = "。！？।॥؟۔։።။។"
 
 _SYNTAX = re.compile(
     r"""
-      [\t|]                             # Columns.
-    | ,(?:[^\s\d"'”’*]|\d+,|["']\w)     # A comma between fields.
-    | ["'][:;)\]}] | [(\[{=]\ ?["']     # A string in code.
-    | </ | /> | \\[n"] | ```            # Markup, escapes and fences.
-    | [;{]\s*$                          # A statement or a block.
+      [\t|] | \S\ {3}                           # Columns.
+    | ,(?:[^\s\d"'”’*ぁ-鿿]|\d+,|["']\w)        # A comma between fields.
+    | ["'](?:[:;)\]}]|,\s*["']|,\s*$)           # The end of a string in code,
+    | [(\[{=]\ ?["']                            # and its start.
+    | </ | /> | \\[n"] | ```                    # Markup, escapes and fences.
+    | [;{]\s*$                                  # A statement or a block.
     """,
     re.VERBOSE,
 )
-_FIELD = re.compile(r"[\s-]*(?:[{<]|[a-z]\w*:|//)")
-_SENTENCE_END = re.compile(rf"""[{FULL_STOPS}]|(?<=[{LETTERS})])[.!?…]+["'”’*]*\ |[.!?…:]["'”’*)]*\s*$""")
+_START_OF_CODE = re.compile(
+    r"""
+      [\s-]*(?:[{<]|[a-z]\w*:) | \ +\w+:        # An object, a tag or a key.
+    | \ *// | \ +\#                             # A comment.
+    | \ *(?:[a-z]+|[A-Z]{2,})\ ["']             # A command with a string.
+    | \[?(?:INFO|WARN|ERROR|DEBUG|\d{4}-\d\d-)  # A log entry.
+    """,
+    re.VERBOSE,
+)
+_MATHEMATICS = re.compile(
+    r"""
+      \$[A-Za-z\\(|][^$\n]{0,80}\$(?!\w) | \\\(.{1,80}?\\\)         # LaTeX.
+    | \(\w,\w\) | (?<=\ )(?:\|\w\||\d{1,3}(?:,\d{3})+)(?=\ )        # (x,y), |x| and 1,000,000.
+    """,
+    re.VERBOSE,
+)
+"""It looks like syntax, but stands in a sentence as a word does."""
+_SENTENCE_END = re.compile(
+    rf"""[{FULL_STOPS}]|(?:[{LETTERS})\]]|[a-z] \d+)[.!?…]+["'”’*]* |[.!?…:]["'”’*)]*\s*$"""
+)
 _SEPARATOR = re.compile(r"[,，、:：;=(\[/\\_.@]|\s-")
 _UNSPACED = re.compile(rf"[^\W\d_{LETTERS}]")
-_LITERAL = re.compile(r"(?i:true|false|null|none|nan|nil|f+)|[A-Z]|[A-Z]{20,}")
+_VALUE = re.compile(
+    r"(?i:true|false|null|none|nan|nil|f+)|[A-Z]{1,3}|(?!a+$)(?:[A-Z]+|[a-f]+|[acgtu]+)(?<=.{20})"
+)
+"""A literal, a short code, or a long run of capitals, hexadecimal or DNA."""
 
 
 def is_prose_line(line: str) -> bool:
-    """It has no syntax, and either ends a sentence or has four words to a comma."""
-    if _SYNTAX.search(line) or _FIELD.match(line) or not WORD.search(line):
+    """It has no syntax, and either ends a sentence or has a clause's worth of words to a comma."""
+    line = _MATHEMATICS.sub("x", line)
+    if _is_code(line) or not WORD.search(line):
         return False
     if _SENTENCE_END.search(line):
         return True
     words = WORD.findall(line)
     pairs = [*pairwise(words[:12])]  # They repeat in a row of tiles or moves.
-    return len(set(pairs)) > 0.8 * len(pairs) and _words_to_a_comma(line, words) >= 4
+    is_verse = line.endswith(",") and len(words) > 3
+    return len(set(pairs)) >= 0.8 * len(pairs) and _words_to_a_comma(line, words) >= (3 if is_verse else 4)
 
 
 def is_prose(cycles: str) -> bool:
-    """For some copies of one cycle, cut anywhere."""
-    if _SYNTAX.search(cycles.rstrip(";{ ")):
-        return False
-    lines = cycles.split("\n")[1:-1]
-    if not lines:
-        return is_prose_line(cycles.strip("-<{.!?…: ")) or _runs_on(cycles)
-    if any(_SYNTAX.search(line) or _FIELD.match(line) for line in lines):
-        return False
-    return 3 * sum(map(len, filter(is_prose_line, lines))) > 2 * sum(map(len, lines))
+    """`cycles` is some copies of one cycle, so its two ends are not those of a line."""
+    if lines := cycles.split("\n")[1:-1]:
+        is_indented = all(line.startswith("  ") for line in lines if line)
+        if is_indented or any(_is_code(_MATHEMATICS.sub("x", line)) for line in lines):
+            return False
+        return 3 * sum(map(len, filter(is_prose_line, lines))) > 2 * sum(map(len, lines))
+    middle = _MATHEMATICS.sub("x", cycles)[len(cycles) // 8 : -len(cycles) // 8]
+    line = f"… {middle} -"  # Neither end may pass for the start of code or the end of a sentence.
+    return not _is_code(line) and (is_prose_line(line) or _runs_on(middle))
+
+
+def _is_code(line: str) -> bool:
+    return bool(_SYNTAX.search(line) or _START_OF_CODE.match(line))
 
 
 def _runs_on(text: str) -> bool:
-    """Such as "the the the", but not "NaN NaN NaN" or "0x00 0x00"."""
+    """Such as "the the the" or "hahaha", but not "NaN NaN NaN" or "0x00 0x00"."""
     words = WORD.findall(text)
     return (
         2 * sum(map(len, words)) >= len(text) - 1
         and _words_to_a_comma(text, words) >= min(len(words), 2.5)
-        and not all(map(_LITERAL.fullmatch, set(words[1:-1] or words)))
+        and not all(map(_VALUE.fullmatch, set(words[1:-1] or words)))
     )
 
 

@@ -77,10 +77,17 @@ CODE = [
 ]
 
 
+def about(characters, pieces):
+    text = ""
+    while len(text) < characters and (piece := next(pieces, "")):
+        text += piece
+    return text
+
+
 def cut_at(pieces, length, rule=LoopRule()):  # noqa: B008
     text = ""
     while len(tokens := tokenizer().encode(text)) < length:
-        text += "".join(islice(pieces, 50 + len(text) // 40))
+        text += next(pieces) + about(len(text) + 2000, pieces)
     guard, stream, decoder = LoopGuard(rule), DecodeStream(), tokenizer().backend_tokenizer
     steps = enumerate(tokens[:length], 1)
     return next((n for n, token in steps if guard.feed(token, stream.step(decoder, token) or "")), None)
@@ -124,11 +131,22 @@ def verse(n):
         '"I know," she said. "It is late."\n\n',
         "Chorus\nI am a wanderer through the night,\nI wander the paths of the past,\n\n",
         "Philosopher A:\n\nPhilosopher B:\n\n",
+        "I am a wanderer, a wanderer,\nA wanderer through the night,\n\n",
+        "But $a \\neq b$, and since |x| < 1 the total is 1,000,000 at (x,y). Let me try again.\n\n",
+        "好的,让我再想想。",
+        "PLEASE HELP ME ",
         " \n\t",
+        "\u3000",
     ],
 )
 def test_a_cycle_of_prose_is_cut_early(text):
     assert cut_at(cycle([text]), 1100) in range(1000, 1041)
+
+
+@pytest.mark.parametrize("lead", range(16))
+def test_it_does_not_matter_where_in_the_cycle_the_guard_looks(lead):
+    pieces = rows(lambda n, _: " well" * lead * (n == 1) + "So the answer is: yes. Wait, let me check: no. ")
+    assert cut_at(pieces, 1100) in range(1000, 1041)
 
 
 @pytest.mark.parametrize("opening", ["", "Here it is:\n\n```\n"], ids=["bare", "fenced"])
@@ -158,6 +176,13 @@ def test_a_cycle_of_prose_is_cut_early(text):
         'print("Hello there, this is only a test.")\n',
         "INSERT INTO seats VALUES (NULL, 'free');\n",
         "echo hello world\n",
+        'echo "I will not talk in class."\n',
+        '"This is a placeholder for the note.",\n',
+        "  - This is a placeholder for the note.\n",
+        "[INFO] Waiting for the server to start...\n",
+        "John      Doe       Engineer    London\n",
+        "deadbeef",
+        "ATG GCC TAA ",
         "mov eax, ebx\n",
         "0 & 0 & 0 & 0 \\\\\n",
         '<rect width="1" height="1"/>',
@@ -167,7 +192,9 @@ def test_a_cycle_of_data_or_code_is_cut_late(opening, text):
     assert cut_at(rows(lambda n, _: opening * (n == 1) + text), 8192) in LATE
 
 
-@pytest.mark.parametrize(("opening", "cut"), [("```\n", LATE), ("```\nls\n```\n", range(1000, 1041))])
+@pytest.mark.parametrize(
+    ("opening", "cut"), [("```\n", LATE), ("~~~\n", LATE), ("```\nls\n```\n", range(1000, 1041))]
+)
 def test_sentences_in_an_open_fence_are_code(opening, cut):
     assert cut_at(rows(lambda n, _: opening * (n == 1) + "DISPLAY GREETING UPON CONSOLE.\n"), 8192) in cut
 
@@ -198,8 +225,8 @@ NEAR_REPEATS = {
     "clauses": lambda n, _: f"{n // 5 + 1}.{n % 5 + 1} The shop is not liable for any damage.\n",
     "a number within": lambda n, _: f"Let me try approach number {n}, which fails too. ",
     "other words": lambda n, chance: (
-        f"{chance.choice(['Wait', 'Hmm', 'Okay'])}, I {chance.choice(['think', 'believe', 'guess'])} that the "
-        f"answer is {chance.choice(['probably', 'surely', 'really', 'still'])} correct{chance.choice('.!?')} "
+        f"{chance.choice(['Wait', 'Hmm', 'Okay'])}, I {chance.choice(['think', 'believe', 'guess'])} that "
+        f"the answer is {chance.choice(['probably', 'surely', 'still'])} correct{chance.choice('.!?')} "
     ),
     "a word left out": lambda n, chance: (
         " ".join(word for word in " ".join(SENTENCES["English"]).split() if chance.random() > 0.05) + "\n"
@@ -207,6 +234,13 @@ NEAR_REPEATS = {
     "numbered code": lambda n, _: f"def test_{n}():\n    assert check({n}) is None\n\n",
     "numbered rows": lambda n, _: f"| {n} | {CITIES[n % 8]} | {n % 8 * 7} million |\n",
     "numbered JSON": lambda n, _: f'{{"id":{n},"label":"neutral"}},',
+    "chapters": lambda n, _: f"Chapter {roman(n)}: Be kind to others.\n",
+    "small numerals": lambda n, _: f"({roman(n).lower()}) Be kind to others.\n",
+    "a number after the counter": lambda n, _: f"{n}. 10 minutes of walking are good for you.\n",
+    "one other word": lambda n, chance: f"{n}. Be kind to {chance.choice(['others', 'people'])}.\n",
+    "steps": lambda n, chance: f"**Step {n}**: {chance.choice(SENTENCES['English'])}\n\n",
+    "in a JSON string": lambda n, chance: chance.choice(SENTENCES["English"]) + "\\n",
+    "two words a sentence": lambda n, chance: chance.choice(["Help me. ", "Go away. ", "I am so lost. "]),
     "bare counting": lambda n, _: f"{n}, ",
     "short sentences": lambda n, chance: (
         f"{n}. Be {chance.choice(['kind', 'fair', 'brave', 'calm', 'true'])}.\n"
@@ -225,12 +259,30 @@ def test_all_the_verses_of_a_song_are_spared():
     assert cut_at(cycle([song]), len(tokenizer().encode(song))) is None
 
 
-def test_a_cycle_too_long_to_be_looked_for_is_cut_as_it_says_nothing_new():
-    chance, words = random.Random(0), [*filter(str.isalpha, map(tokenizer().decode, range(1000, 9000)))]
-    page = "".join(" ".join(chance.choices(words, k=9)) + ".\n" for _ in range(200))
-    period = len(tokenizer().encode(page))
-    assert period > LoopRule().max_period
-    assert cut_at(cycle([page]), period + 8192) - period in LATE
+def page_of(line, length):
+    """About so many tokens that do not repeat. `line` is given five words."""
+    words = [*filter(str.isalpha, map(tokenizer().decode, range(1000, 9000)))]
+    text = "".join(islice(rows(lambda _, chance: line(chance.choices(words, k=5)) + "\n"), length // 5))
+    return tokenizer().decode(tokenizer().encode(text)[:length]).rpartition("\n")[0] + "\n"
+
+
+LINES = pytest.mark.parametrize(
+    "line", [lambda words: " ".join(words) + ".", json.dumps], ids=["prose", "data"]
+)
+
+
+@LINES
+@pytest.mark.parametrize("period", [2200, 3700])
+def test_a_cycle_too_long_to_be_looked_for_is_cut_as_it_says_nothing_new(line, period):
+    page = page_of(line, period)
+    assert cut_at(iter([page] * 5), period + 8192) - period in LATE
+
+
+@LINES
+@pytest.mark.parametrize("length", [3700, 4200, 5400, 7000])
+def test_a_draft_may_be_written_out_once_more(line, length):
+    page = page_of(line, length)
+    assert cut_at(iter([page] * 2), len(tokenizer().encode(page * 2))) is None
 
 
 def person(chance):
@@ -280,12 +332,22 @@ RECORDS = {
     "a log": lambda n, chance: (
         f"INFO request {n} to the main server was answered in {chance.randint(1, 99)} ms\n"
     ),
+    "a slow rise": lambda n, _: json.dumps({"t": n, "temp": round(20 + n / 10, 1)}) + "\n",
+    "prices": lambda n, _: f"| {n} | Item {n} | ${n / 4:.2f} |\n",
+    "values in turn": lambda n, _: f"{n},user{n},{20 + n % 7}\n",
+    "few readings": lambda n, chance: f"On day {n}, the hall was at {chance.randint(20, 22)} degrees.\n",
+    "tests": lambda n, chance: f"Test {n} on the staging server {chance.choice(['passed', 'failed'])}.\n",
+    "people in sentences": lambda n, chance: (
+        f"{n}. {chance.choice(NAMES)} works with {chance.choice(NAMES)} in {chance.choice(CITIES)}.\n"
+    ),
+    "symbols": lambda n, chance: f"| Review {n} | a verified purchase | {'★' * chance.randint(1, 5)} |\n",
     "paths": lambda n, chance: f"Scanning the file /srv/{chance.choice(JOBS)}/{chance.choice(NAMES)}.h\n",
     "a times table": lambda n, _: f"Seven times {n} is {7 * n}, as anyone can see.\n",
     "squares": lambda n, _: f"{n},{n * n}\n",
     "a grid of shapes": lambda n, _: f'<rect x="{n % 40 * 10}" y="{n // 40 * 10}" width="9" height="9"/>\n',
     "form letters": lambda n, chance: (
-        f"Dear {''.join(chance.choices('abcdefghij', k=6)).title()},\n\n{' '.join(SENTENCES['English'] * 7)}\n\n"
+        f"Dear {''.join(chance.choices('abcdefghij', k=6)).title()},\n\n"
+        f"{' '.join(SENTENCES['English'] * 7)}\n\n"
     ),
 }
 
@@ -312,6 +374,7 @@ def long_cycle(n, _):
         ({"loop_span": 200}, NUMBERED, LATE),
         *(({"loop_span": 9000}, row, range(9000, 10_000)) for row in (PROSE, ZEROS, NUMBERED)),
         ({"loop_copies": 24}, long_cycle, range(9000, 14_000)),
+        ({"loop_copies": 4}, NUMBERED, LATE),
         ({"loop_max_period": 200}, long_cycle, [None]),
         ({"loop_max_period": 200}, PROSE, range(1000, 1025)),
     ],
