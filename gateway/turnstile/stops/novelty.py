@@ -15,6 +15,7 @@ Rows that differ can still form a cycle, so the text is searched for one too.
 
 import re
 from collections import deque
+from functools import cache
 from itertools import islice
 
 from turnstile.stops.numbers import COUNTDOWN, COUNTER, Numbers
@@ -118,14 +119,13 @@ class Novelty:
         return len(new) > 1
 
     def _has_new_row(self, lines: list[str]) -> bool:
-        if len(self._rows) > _MOST_ROWS:
-            self._rows.clear()
-        rows = {line: _ALL_BUT_PUNCTUATION.sub("", line) for line in set(lines) if _is_row(line)}
-        found = False
-        for row in filter(rows.__contains__, lines):
-            found |= self._rows.get(rows[row]) != row.strip()
-            self._rows[rows[row]] = row.strip()
-        return found
+        known = len(self._rows)
+        for row in map(str.strip, filter(cache(_is_row), lines)):
+            last = self._rows.setdefault(_ALL_BUT_PUNCTUATION.sub("", row), row)
+            if row != last or len(self._rows) > _MOST_ROWS:
+                self._rows.clear()  # The rest of the block need not be read, and would leave these outdated.
+                return True
+        return len(self._rows) > known
 
     # Cycles that the tokens do not show
 

@@ -59,9 +59,10 @@ def is_prose_line(line: str) -> bool:
     if _SENTENCE_END.search(line):
         return True
     words = WORD.findall(line)
+    if line.endswith(",") and len(set(words)) > 3:  # A line of verse.
+        return _words_to_a_comma(line, words) >= 3
     pairs = [*pairwise(words[:12])]  # They repeat in a row of tiles or moves.
-    is_verse = line.endswith(",") and len(words) > 3
-    return len(set(pairs)) >= 0.8 * len(pairs) and _words_to_a_comma(line, words) >= (3 if is_verse else 4)
+    return len(set(pairs)) > 0.8 * len(pairs) and _words_to_a_comma(line, words) >= 4
 
 
 def is_prose(cycles: str) -> bool:
