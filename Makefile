@@ -10,7 +10,7 @@ BIN := .venv/bin
 APART := tests/ops/test_pods.py tests/engine/test_api_processes.py tests/engine/test_engine_failure.py \
 	tests/cpu tests/ops/test_database.py tests/ops/test_chart.py tests/ops/test_image.py tests/test_install.py \
 	tests/engine/test_harmony.py tests/engine/test_images.py tests/engine/test_mistral.py \
-	tests/engine/test_start.py tests/unit
+	tests/engine/test_drain.py tests/engine/test_plain_streams.py tests/unit
 
 .PHONY: install serve test test-apart test-rest lint bench lock
 
