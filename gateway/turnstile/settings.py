@@ -167,6 +167,9 @@ class Settings(BaseSettings):
     max_tools: PositiveInt = 512
     max_choices: PositiveInt = 1024
 
+    cpu_fallback: bool = True
+    allow_untested_vllm: bool = False
+
     @cached_property
     def policy(self) -> Policy:
         return Policy(self.history.stop_words, self.history.tokens, strict=self.history.strict)
