@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from vllm import envs
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -22,6 +21,7 @@ from turnstile.stops.reply import Reply
 from turnstile.stops.spec import EndOfTurn
 from turnstile_vllm.outputs import ReplyText
 from turnstile_vllm.reasoning import FindThoughts, Thoughts
+from turnstile_vllm.releases import max_stop_ids
 from turnstile_vllm.rescue import Rescue
 
 
@@ -96,7 +96,7 @@ class Admission:
 
         # Grammars and `min_tokens` mask all the stop ids; the engine stops only on those that cannot wait.
         # vLLM accepts only so many stop ids. `Reply` matches the rest itself.
-        masked = list(dict.fromkeys([*end.ids, *stops.ids]))[: envs.VLLM_MAX_STOP_TOKEN_IDS - len(self._eos)]
+        masked = list(dict.fromkeys([*end.ids, *stops.ids]))[: max_stop_ids() - len(self._eos)]
         params = params.clone()
         params.stop_token_ids = [token for token in masked if token in end.ids or token in engine_ids]
         params._all_stop_token_ids = params.all_stop_token_ids.union(masked)  # It has no setter.

@@ -19,6 +19,7 @@ from turnstile.inflight.engine import Choice
 from turnstile.inflight.watchdog import Watchdog
 from turnstile.stops.endings import ABORTS, Cause, Ending
 from turnstile.tasks import Tasks, keep_running
+from turnstile_vllm.releases import collects_stats
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class VllmEngine:
     def _finish_now(self, engine_ids: list[str], ending: Ending) -> None:
         """Pass off an empty last output as the engine's, so that the client gets its text and usage."""
         loggers = self._llm.logger_manager
-        stats = IterationStats() if self._llm.collect_stats else None
+        stats = IterationStats() if collects_stats(self._llm) else None
         for engine_id in engine_ids:
             output, timing = EngineCoreOutput(engine_id, []), self._outputs.request_states[engine_id].stats
             mark_ending(output, ending)

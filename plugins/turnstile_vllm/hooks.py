@@ -154,7 +154,7 @@ HOOKS = (
          "The same, for a stream."),
 
     # Aborting it
-    Hook(_ENGINE, "collect_stats logger_manager", None,
+    Hook(_ENGINE, "logger_manager", None,
          "To have vLLM count a reply that we cut."),
     Hook(_OUTPUTS, "request_states", None,
          "To find a choice from its output."),
