@@ -6,12 +6,15 @@ one from $PUPPET_CUES, if its prompt has the cue for one.
     say        ids to emit (`say_1` for the second choice, and so on); then words that never repeat
     cycle      1 to repeat `say` for ever instead
     step_ms    the least time that a step takes while this request is in it
-    burst      tokens a step, as with speculative decoding
+    burst      tokens a step after the first, as with speculative decoding (see `tests.support.bursts`)
     slope      how much lower each token's logprob is than the one before; the first has -0.5
     tag        log what the engine was given and what it made, to $PUPPET_LOG under this name
     then_*     what holds in place of `say`, `cycle` and so on once the prompt has grown past this tag's first
+
+With `--speculative-config`, vLLM's n-gram proposer drafts, and what agrees with the script is accepted.
 """
 
+import inspect
 import json
 import os
 import random
@@ -20,18 +23,25 @@ from pathlib import Path
 
 import numpy as np
 from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, LogprobsLists, ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes
+from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    LogprobsLists,
+    ModelRunnerOutput,
+)
 
 from tests.support.cues import Cues
+from tests.support.drafter import NgramDrafter
+from tests.support.hollow import HollowWorker
 from tests.support.script import FILLER
-from turnstile_cpu.worker import Worker
 
 LOGGED = ("max_tokens", "min_tokens", "seed", "temperature", "prompt_logprobs")
+NEEDS_INDEX = "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters  # vLLM 0.33
 
 
 class Run:
-    def __init__(self, request, arguments):
+    def __init__(self, request, arguments, engine):
         params = request.sampling_params
         self.arguments = arguments
         choice = request.req_id.partition("_")[0]
@@ -42,15 +52,17 @@ class Run:
         self.slope = arguments.get("slope", 0)
         self.tag = arguments.get("tag")
         self.logprobs = params.logprobs
-        self.computed = request.num_computed_tokens
-        self.known = len(request.prefill_token_ids)
-        self.output = list(request.prefill_token_ids[len(request.prompt_token_ids) :])
+        self.to_prefill = len(request.prefill_token_ids) - request.num_computed_tokens
+        self.prompt = list(request.prompt_token_ids)
+        self.output = list(request.prefill_token_ids[len(self.prompt) :])
+        self.draft = []
         self.random = random.Random(self.emitted)
         self.log(
             "start",
             request=request.req_id,
-            prompt=list(request.prompt_token_ids),
-            cached=self.computed,
+            engine=engine,
+            prompt=self.prompt,
+            cached=request.num_computed_tokens,
             stop_ids=sorted(params.stop_token_ids),
             masked_ids=sorted(params.all_stop_token_ids),
             params={name: getattr(params, name) for name in LOGGED},
@@ -67,8 +79,16 @@ class Run:
         else:
             token = self.random.choice(FILLER)
         self.output.append(token)
-        self.known += 1
         return token
+
+    def verify(self, slots):
+        """The part of the draft that the script agrees with, and the script's next token."""
+        sampled = [self.emit()]
+        for drafted in self.draft[:slots]:
+            if drafted != sampled[-1]:
+                break
+            sampled.append(self.emit())
+        return sampled
 
     def logprobs_of_last(self, count):
         return [-0.5 - self.slope * place for place in range(self.emitted - count, self.emitted)]
@@ -79,35 +99,69 @@ class Run:
                 log.write(json.dumps({"tag": self.tag, "event": event, **facts}) + "\n")
 
 
-class Puppet(Worker):
+class Step(AsyncModelRunnerOutput):
+    """As on a GPU, the engine gets this at once, and schedules the next step before it waits for it."""
+
+    def __init__(self, seconds, output):
+        self._seconds = seconds
+        self._output = output
+
+    def get_output(self):
+        time.sleep(self._seconds)
+        return self._output
+
+    def get_kv_connector_output(self):
+        return None
+
+
+class Puppet(HollowWorker):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.runs = {}
         self.first_prompts = {}
         self.cues = Cues(Path(os.environ["PUPPET_CUES"]))
-
-    def compile_or_warm_up_model(self):
-        return CompilationTimes(language_model=0.0, encoder=0.0)
+        self.drafter = NgramDrafter(self.vllm_config) if self.speculative_config else None
+        self.plan = None
 
     def execute_model(self, plan):
+        for request_id in plan.preempted_req_ids or ():
+            self.runs[request_id].log("preempted")
         for request_id in plan.finished_req_ids:
             if run := self.runs.pop(request_id, None):
                 run.log("end", emitted=run.emitted, output=run.output)
+        engine = self.parallel_config.data_parallel_index
         for request in plan.scheduled_new_reqs:
-            self.runs[request.req_id] = Run(request, self.script_for(request))
-        if not plan.num_scheduled_tokens:
-            return EMPTY_MODEL_RUNNER_OUTPUT
-        runs = [self.runs[request_id] for request_id in plan.num_scheduled_tokens]
-        sampled = []
-        for run, count in zip(runs, plan.num_scheduled_tokens.values(), strict=True):
-            run.computed += count
-            sampled.append([run.emit() for _ in range(run.burst)] if run.computed >= run.known else [])
-        time.sleep(max(run.step for run in runs))
-        return ModelRunnerOutput(
-            req_ids=list(plan.num_scheduled_tokens),
+            self.runs[request.req_id] = Run(request, self.script_for(request), engine)
+        self.plan = plan
+        return None if plan.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+
+    def sample_tokens(self, grammar):
+        names = list(self.plan.num_scheduled_tokens)
+        runs, sampled = [self.runs[name] for name in names], [self.sample(name) for name in names]
+        if self.drafter and (decoding := [run for run in runs if run.to_prefill <= 0]):
+            drafts = self.drafter.propose([run.prompt + run.output for run in decoding])
+            for run, draft in zip(decoding, drafts, strict=True):
+                run.draft = draft
+        output = ModelRunnerOutput(
+            req_ids=names,
             sampled_token_ids=sampled,
             logprobs=certain(runs, sampled) if any(run.logprobs is not None for run in runs) else None,
+            **{"req_id_to_index": {name: row for row, name in enumerate(names)}} if NEEDS_INDEX else {},
         )
+        return Step(max(run.step for run in runs), output)
+
+    def sample(self, name):
+        run, slots = self.runs[name], len(self.plan.scheduled_spec_decode_tokens.get(name, ()))
+        run.to_prefill -= self.plan.num_scheduled_tokens[name]
+        if run.to_prefill > 0:
+            return []
+        if self.drafter:
+            return run.verify(slots)
+        count = min(run.burst, 1 + slots) if self.scheduler_config.async_scheduling else run.burst
+        return [run.emit() for _ in range(count)]
+
+    def take_draft_token_ids(self):
+        return DraftTokenIds(list(self.runs), [list(run.draft) for run in self.runs.values()])
 
     def script_for(self, request):
         if preempted := self.runs.get(request.req_id):

@@ -10,6 +10,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import installed
 from tests.support.checkpoint import write_checkpoint
 from tests.support.cues import Cues
 from tests.support.processes import Process, eventually, free_port
@@ -22,18 +23,22 @@ KEY, OTHER_KEY = "key-of-one-owner", "key-of-another"
 NEW_KEY = "key-that-may-replace-the-first"
 PUPPET = ["--worker-cls", "tests.support.puppet.Puppet", "--load-format", "dummy"]
 SCRIPTED = [*PUPPET, "--kv-cache-memory-bytes", "128M"]
-"""That cache holds 30 full contexts. The default is a gigabyte a server, which a start has to zero."""
+"""That cache holds 30 full contexts."""
 FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 """Halves a start. It is safe only with the scripted worker, which multiplies no matrices."""
 
 
 def environment(folder, **variables):
-    """Free of the developer's own settings, and with nothing written outside `folder`."""
+    """Free of the developer's own settings, and with nothing written outside `folder`.
+
+    An inherited PYTHONPATH is kept, after ours, because that is how another release of vLLM is chosen.
+    """
+    paths = [variables.pop("PYTHONPATH", ROOT), os.environ.get("PYTHONPATH")]
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("TURNSTILE_", "VLLM_"))
     }
     return inherited | {
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
         "PUPPET_LOG": str(folder / "puppet.jsonl"),
         "PUPPET_CUES": str(folder / "cues"),
         "XDG_DATA_HOME": str(folder),
@@ -44,19 +49,32 @@ def environment(folder, **variables):
     }
 
 
+def on_scripted_platform(variables):
+    """These environment variables, with `tests.support.platform` in the place of the CPU plugin's."""
+    path = os.pathsep.join([str(variables.get("PYTHONPATH", ROOT)), *installed.__path__])
+    if "VLLM_PLUGINS" not in variables:  # Then all that is installed is loaded.
+        return variables | {"PYTHONPATH": path}
+    return variables | {"PYTHONPATH": path, "VLLM_PLUGINS": f"{variables['VLLM_PLUGINS']},{installed.PLUGIN}"}
+
+
 class Server(Process):
     """Starts at once; `ready()`, or entering it, waits until it serves. Keywords are environment variables.
 
-    Without a `model` it runs the scripted worker on a checkpoint with no weights.
+    Without a `model` it runs the scripted worker on a checkpoint with no weights. That worker has a platform
+    of its own, which schedules asynchronously, as a GPU's does. With `cpu_plugin` it has the product's.
     """
 
-    def __init__(self, folder, *flags, model=None, command=(BIN / "turnstile", "serve"), **variables):
+    def __init__(
+        self, folder, *flags, model=None, command=(BIN / "turnstile", "serve"), cpu_plugin=False, **variables
+    ):
         self.folder = folder
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
         (folder / "puppet.jsonl").touch()
         served = [model] if model else [write_checkpoint(folder / "checkpoint"), *SCRIPTED]
+        if "--worker-cls" in [*served, *flags] and not cpu_plugin:
+            variables = on_scripted_platform(variables)
         address = ["--host", "127.0.0.1", "--port", self.port]
         keys = ["--api-key", KEY, OTHER_KEY, NEW_KEY]
         super().__init__(
@@ -123,7 +141,7 @@ class Server(Process):
         return [entry for entry in logged if entry["event"] == event]
 
     def given(self, script):
-        """What the engine was given: `request`, `prompt`, `cached`, `stop_ids` and `masked_ids`."""
+        """What the engine was given: `request`, `engine`, `prompt`, `cached`, `stop_ids` and `masked_ids`."""
         return eventually(lambda: self.events(script, "start"))[0]
 
     def emitted(self, script, choices=1):

@@ -1,12 +1,16 @@
 """vLLM without the gateway, to compare with."""
 
+import os
 from contextlib import ExitStack, contextmanager
 
+from tests.support import installed
 from tests.support.server import BIN, FORKED, ROOT, Server
 
 
 def platform():
     """The CPU platform alone, under another name, so that vLLM runs here without the gateway."""
+    if installed.PLUGIN in os.environ["VLLM_PLUGINS"].split(","):
+        return None  # The scripted worker has its own.
     return "turnstile_cpu.platform.TorchCpuPlatform"
 
 
