@@ -20,6 +20,7 @@ from turnstile.stops.matcher import Plan
 from turnstile.stops.reply import Reply
 from turnstile.stops.spec import EndOfTurn
 from turnstile_vllm.outputs import ReplyText
+from turnstile_vllm.ranks import rank_of
 from turnstile_vllm.reasoning import FindThoughts, Thoughts
 from turnstile_vllm.releases import max_stop_ids
 from turnstile_vllm.rescue import Rescue
@@ -130,6 +131,13 @@ class Admission:
         if entering.hides_logprobs and (processor := state.logprobs_processor):
             processor.num_logprobs = processor.logprobs = processor.cumulative_logprob = None
         entering.add(choice)
+
+    def route(self, choose: Callable[[EngineCoreRequest], bytes], request: EngineCoreRequest) -> bytes:
+        identity = choose(request)
+        state = self._engine.output_processor.request_states.get(request.request_id)
+        if state and isinstance(state.detokenizer, ReplyText):
+            state.detokenizer.choice.engine_rank = rank_of(identity)
+        return identity
 
     def _thinking_budget(self, params: SamplingParams) -> ThinkingBudget | None:
         config = self._engine.vllm_config.reasoning_config

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +19,7 @@ from turnstile.inflight.engine import Choice
 from turnstile.inflight.watchdog import Watchdog
 from turnstile.stops.endings import ABORTS, Cause, Ending
 from turnstile.tasks import Tasks, keep_running
+from turnstile_vllm.ranks import Ranks
 from turnstile_vllm.releases import collects_stats
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ class VllmEngine:
     def __init__(self, llm: AsyncLLM, stuck_time: float) -> None:
         self._llm = llm
         self._outputs = llm.output_processor
-        self._watchdog = Watchdog(llm.is_paused, self._outputs.has_unfinished_requests, stuck_time)
+        self._ranks = Ranks(llm)
+        self._watchdog = Watchdog(self._ranks.ping, self._outputs.has_unfinished_requests, stuck_time)
         self._tasks = Tasks()
 
     def watch(self) -> None:
@@ -51,15 +53,21 @@ class VllmEngine:
         return "dead" if self._llm.errored else "stuck" if self._watchdog.stuck else None
 
     def abort(self, choices: Sequence[Choice], cause: Cause) -> None:
-        running = [choice.engine_id for choice in choices if choice.engine_id in self._outputs.request_states]
+        first = self._ranks.all()[0]
+        running: dict[int, list[str]] = {}
+        for choice in choices:
+            if choice.engine_id in self._outputs.request_states:
+                rank = first if choice.engine_rank is None else choice.engine_rank
+                running.setdefault(rank, []).append(choice.engine_id)
         if cause is Cause.ERROR or (cause is Cause.DISCONNECT and not any(choice.kept for choice in choices)):
             # Nobody will read the rest, so this is an abort as vLLM knows it.
             self._outputs.abort_requests({choice.engine_group for choice in choices}, internal=True)
         else:
-            self._finish_now(running, Ending(cause))
-        self.release(running, cause)
+            for rank, engine_ids in running.items():
+                self._finish_now(engine_ids, rank, Ending(cause))
+        self.release([id_ for engine_ids in running.values() for id_ in engine_ids], cause, list(running))
 
-    def _finish_now(self, engine_ids: list[str], ending: Ending) -> None:
+    def _finish_now(self, engine_ids: list[str], rank: int, ending: Ending) -> None:
         """Pass off an empty last output as the engine's, so that the client gets its text and usage."""
         loggers = self._llm.logger_manager
         stats = IterationStats() if collects_stats(self._llm) else None
@@ -71,17 +79,17 @@ class VllmEngine:
         if stats and loggers:
             stats.time_to_first_tokens_iter.clear()  # No token was made.
             stats.inter_token_latencies_iter.clear()
-            loggers.record(None, stats, engine_idx=loggers.engine_indexes[0])
+            loggers.record(None, stats, engine_idx=rank)
 
-    def release(self, engine_ids: list[str], cause: Cause) -> None:
-        """Tell the engine's process, and time how long it takes to deal with an abort."""
+    def release(self, engine_ids: list[str], cause: Cause, ranks: Collection[int] = ()) -> None:
+        """Tell the engines, and time how long those of `ranks`, or else all, take to deal with an abort."""
 
         async def send() -> None:
             began = time.monotonic()
             with suppress(EngineDeadError):
                 await self._llm.engine_core.abort_requests_async(engine_ids)
                 if cause in ABORTS:
-                    await self._llm.is_paused()  # The engine takes its messages in order.
+                    await self._ranks.ping(ranks or None)  # An engine takes its messages in order.
                     metrics.abort_release.observe(time.monotonic() - began)
 
         self._tasks.spawn(send())

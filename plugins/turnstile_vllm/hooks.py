@@ -116,6 +116,9 @@ HOOKS = (
          "To add stop ids after the API's own caps, and to know when the engine has been sent a request."),
     Hook(f"{_OUTPUTS}.add_request", "request prompt parent_req request_index queue", Admission.add_choice,
          "To give each choice a `Reply` in place of its detokenizer."),
+    Hook("vllm.v1.engine.core_client:DPLBAsyncMPClient.get_core_engine_for_request", "request",
+         Admission.route,
+         "To know which engine has a choice. vLLM forgets that when its first request there is over."),
     Hook("vllm.v1.engine.logprobs:LogprobsProcessor", "logprobs cumulative_logprob num_logprobs", None,
          "To keep the logprobs that only a trajectory has asked for out of the reply."),
     Hook("vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer.decode_next", "", None,
@@ -163,8 +166,8 @@ HOOKS = (
     Hook(f"{_CLIENT}.abort_requests_async", "request_ids", Rescue.abort,
          "To free the engine of a reply that the output processor has finished already, and to have any "
          "abort reach the second request of a choice whose thought was closed."),
-    Hook(f"{_ENGINE}.is_paused", "", None,
-         "To ping the engine's loop, for which this is the cheapest round trip."),
+    Hook(f"{_CLIENT}._call_utility_async", "method engine", None,
+         "To ping the loop of one engine among several."),
     Hook(f"{_ENGINE}.abort", "request_id", Outputs.abort,
          "To tell a request that vLLM gives up after an error from one that its operator aborts."),
 

@@ -19,6 +19,8 @@ class Choice:
     engine_id: str
     engine_group: str
     """The engine's name for all the choices of one prompt."""
+    engine_rank: int | None = None
+    """Which data-parallel engine has it, if this process chose among several."""
     admitted: bool = False
     """Whether the engine has been sent it. An abort that got there first would be lost."""
     ending: Ending | None = None

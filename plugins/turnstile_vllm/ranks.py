@@ -1,0 +1,47 @@
+"""The engines that this process sends requests to, by their data-parallel rank.
+
+Without data parallelism there is one. With it there are all of them under internal balancing, those of
+this node under hybrid balancing, and one under external balancing. So the first need not be rank 0.
+"""
+
+import asyncio
+from collections.abc import Collection
+
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import AsyncMPClient
+
+_RECHECK_SECONDS = 1.0
+
+
+def rank_of(identity: bytes) -> int:
+    """vLLM addresses an engine by its identity, and labels its metrics with its rank."""
+    return int.from_bytes(identity, "little")
+
+
+class Ranks:
+    def __init__(self, llm: AsyncLLM) -> None:
+        assert isinstance(llm.engine_core, AsyncMPClient)
+        self._client = llm.engine_core
+
+    def all(self) -> list[int]:
+        """Elastic scaling changes them."""
+        return [rank_of(identity) for identity in self._client.core_engines]
+
+    async def ping(self, ranks: Collection[int] | None = None) -> bool:
+        """Wait for each engine to deal with all that it has been sent. True if any is paused or asleep.
+
+        vLLM's own `is_sleeping` always waits for every engine, and raises if they disagree.
+        """
+        asked = [one for one in self._client.core_engines if ranks is None or rank_of(one) in ranks]
+        return any(await asyncio.gather(*map(self._ask, asked)))
+
+    async def _ask(self, identity: bytes) -> bool:
+        answer = asyncio.ensure_future(self._client._call_utility_async("is_sleeping", engine=identity))
+        try:
+            while identity in self._client.core_engines:  # One that has been scaled away never answers.
+                await asyncio.wait([answer], timeout=_RECHECK_SECONDS)
+                if answer.done():
+                    return bool(answer.result())
+            return False
+        finally:
+            answer.cancel()
