@@ -2,12 +2,12 @@
 
 import re
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from turnstile.cli import audit, chat, inspect, serve, store
+from turnstile.cli import audit, chat, check, inspect, serve, store
 from turnstile.cli.errors import Failure, sentence
 from turnstile.errors import StartError
 
@@ -28,13 +28,36 @@ app.command(cls=_PassingOn, context_settings={"allow_extra_args": True, "ignore_
     serve.serve
 )
 app.command()(inspect.inspect)
+app.command()(check.check)
 app.command()(audit.audit)
 app.command()(chat.chat)
 app.add_typer(store.app, name="store")
 
 
+def _show_versions(asked: bool) -> None:
+    """From the packages' metadata, because importing vLLM takes seconds."""
+    if not asked:
+        return
+    from importlib.metadata import PackageNotFoundError, version
+
+    for name, package in (("turnstile", "vllm-turnstile"), ("vllm", "vllm")):
+        try:
+            print(name, version(package))
+        except PackageNotFoundError:
+            print(name, "is not installed")
+    raise typer.Exit
+
+
+_Version = Annotated[
+    bool,
+    typer.Option(
+        "--version", callback=_show_versions, is_eager=True, help="Print Turnstile's and vLLM's versions."
+    ),
+]
+
+
 @app.callback()
-def turnstile() -> None:
+def turnstile(version: _Version = False) -> None:
     """Stop, abort and remember each turn correctly, inside vLLM."""
 
 
