@@ -13,6 +13,7 @@ from turnstile.api.body import parse_json, read_body
 from turnstile.api.connection import Connection
 from turnstile.api.counts import check_fields, check_messages
 from turnstile.api.errors import error_response
+from turnstile.api.exempt import is_exempt
 from turnstile.api.idempotency import Keyed, adds_items
 from turnstile.api.inputs import fill_in
 from turnstile.api.options import take_options
@@ -36,12 +37,7 @@ class Intake:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # uvicorn can start a connection's next request in the context of the one before.
         current_turn.set(None)
-        # Audio arrives as an upload, for which vLLM has a limit of its own.
-        if (
-            scope["type"] != "http"
-            or scope["method"] != "POST"
-            or get_route_path(scope).startswith("/v1/audio/")
-        ):
+        if scope["type"] != "http" or scope["method"] != "POST" or is_exempt(get_route_path(scope)):
             return await self._app(scope, receive, send)
         gateway: Gateway = scope["app"].state.turnstile
         path, headers = get_route_path(scope), Headers(scope=scope)
