@@ -3,6 +3,6 @@
 
 def register() -> str | None:
     """Name our platform to vLLM, but only where it was asked for and has no other."""
-    from turnstile_cpu.detect import is_needed
+    from turnstile_cpu.detect import is_needed, obstacle
 
-    return "turnstile_cpu.platform.TorchCpuPlatform" if is_needed() else None
+    return "turnstile_cpu.platform.TorchCpuPlatform" if is_needed() and not obstacle() else None

@@ -1,11 +1,16 @@
 """Whether this process should run on our platform."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 
 from vllm import envs, platforms
 from vllm.plugins import PLATFORM_PLUGINS_GROUP
+
+from turnstile import settings
+from turnstile.errors import StartError
+from turnstile_vllm.releases import HAS_CPU_RUNNER
 
 NAME = "turnstile"
 
@@ -20,6 +25,14 @@ def is_needed() -> bool:
         return False
     others = (e for e in entry_points(group=PLATFORM_PLUGINS_GROUP) if e.name in allowed and e.name != NAME)
     return not any(_answers(partial(_ask, entry)) for entry in others)
+
+
+def obstacle() -> str | None:
+    """Why the plugin stays off even where it is needed."""
+    with suppress(StartError):  # vLLM would log a traceback. A wrong setting stops the start a moment later.
+        if not settings.load().cpu_fallback:
+            return "the setting cpu_fallback is false"
+    return None if HAS_CPU_RUNNER else "Turnstile's CPU plugin needs vLLM 0.34 or later"
 
 
 def _ask(entry: EntryPoint) -> object:

@@ -38,18 +38,30 @@ class Plugin:
 
 
 def preflight() -> None:
-    """A general plugin: vLLM calls it in every process, and in `vllm serve` before it parses its flags."""
+    """A general plugin: vLLM calls it in every process, and in a server before it parses its flags."""
     if Plugin.name in os.environ.get("VLLM_PLUGINS", "").split(","):
         with stopping_the_start():
             from turnstile.launch import check_environment
 
             check_environment()
-            if "vllm.entrypoints.cli.serve" in sys.modules:  # Not an engine, a worker, or vLLM as a library.
+            if "vllm.entrypoints.common.cli_args" in sys.modules:  # Not a worker, or vLLM's offline API.
+                _check_platform()
                 from turnstile_vllm import hooks
                 from turnstile_vllm.command import Command
 
                 hooks.check()
                 hooks.install(Command())
+
+
+def _check_platform() -> None:
+    """vLLM does not start without one either, but it ends in a traceback that knows nothing of our reason."""
+    from vllm.platforms import current_platform
+
+    from turnstile.errors import StartError
+    from turnstile_cpu.detect import obstacle
+
+    if current_platform.is_unspecified() and (reason := obstacle()):
+        raise StartError(f"vLLM has found no accelerator, and {reason}.")
 
 
 @contextmanager

@@ -1,4 +1,8 @@
-"""Hooks into the `vllm serve` command itself, which make it the same server as `turnstile serve`."""
+"""Hooks into vLLM's own commands, which make each of them the same server as `turnstile serve`.
+
+Those are `vllm serve`, `python -m vllm.entrypoints.openai.api_server`, and any program that takes their
+flags.
+"""
 
 import asyncio
 import math
@@ -7,12 +11,19 @@ import signal
 import socket
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.utils import APIServerProcessManager
+
+from turnstile import settings
 from turnstile.errors import StartError
+from turnstile.sessions.room import try_store
+from turnstile.templates import SHIPPED
 from turnstile_vllm import stopping_the_start
 
 ENGINE_DIED = signal.SIGUSR1
@@ -25,26 +36,21 @@ _UNSENT_BYTES = 16384
 
 
 class Command:
-    def validate(self, validate: Callable[[Any, Namespace], None], command: Any, args: Namespace) -> None:
-        with stopping_the_start():
-            from turnstile import settings
-            from turnstile.sessions.room import try_store
-            from turnstile.templates import SHIPPED
-
-            if args.grpc:
-                raise StartError("--grpc starts a server that loads no plugins, so it cannot be used.")
-            loaded = settings.load()
-            if not (args.headless or loaded.store == "none" or loaded.store.startswith("sqlite:")):
-                asyncio.run(try_store(loaded.store))  # Now, or a wrong password waits for the model to load.
-        if args.chat_template in SHIPPED and not Path(args.chat_template).is_file():
-            args.chat_template = str(SHIPPED[args.chat_template])
-        args.shutdown_timeout_is_ours = not _given("--shutdown-timeout", args)
-        if args.shutdown_timeout_is_ours:
-            # With vLLM's default of 0, a parent would kill its API processes in the middle of their drain.
-            args.shutdown_timeout = math.ceil(loaded.drain_time + loaded.commit_time) + SHUTDOWN_MARGIN
-        if not _given("--sse-keep-alive-interval", args):
-            args.sse_keep_alive_interval = _KEEP_ALIVE
-        validate(command, args)
+    def parse(
+        self,
+        parse: Callable[..., Namespace],
+        parser: FlexibleArgumentParser,
+        args: list[str] | None = None,
+        namespace: Namespace | None = None,
+    ) -> Namespace:
+        words = sys.argv[1:] if args is None else list(args)
+        flags = parse(parser, args, namespace)
+        is_for_a_server = "api_server_count" in flags and vars(flags).get("subparser", "serve") == "serve"
+        # vLLM also parses no words at all, to log which flags differ from its defaults.
+        if is_for_a_server and (args != [] or namespace is not None):
+            with stopping_the_start():
+                _settle(flags, _named(words, parser))
+        return flags
 
     def listen(self, create: Callable[..., socket.socket], *args: Any, **kwargs: Any) -> socket.socket:
         """Connections inherit this option. Without it the kernel buffers megabytes for a stalled reader."""
@@ -53,24 +59,42 @@ class Command:
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         return listener
 
-    def supervise(self, wait: Callable[..., None], api_server_manager: Any, **others: Any) -> None:
+    def supervise(
+        self, wait: Callable[..., None], api_server_manager: APIServerProcessManager, **others: Any
+    ) -> None:
         try:
             wait(api_server_manager, **others)
         except Exception:
             # Next they get a SIGTERM, and would otherwise drain, waiting for tokens that never come.
             for process in api_server_manager.processes:
-                if process.is_alive():
+                if process.pid and process.is_alive():
                     os.kill(process.pid, ENGINE_DIED)
             raise
 
 
-def _given(flag: str, args: Namespace) -> bool:
-    """Whether the user set a flag whose default is 0, even if to 0, on the command line or in --config."""
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+def _settle(flags: Namespace, named: Collection[str]) -> None:
+    """Refuse what cannot work before the model loads, and give two flags our defaults."""
+    if flags.grpc:
+        raise StartError("--grpc starts a server that loads no plugins, so it cannot be used.")
+    loaded = settings.load()
+    if not (flags.headless or loaded.store == "none" or loaded.store.startswith("sqlite:")):
+        # In a thread, because a program that embeds vLLM may have an event loop running in this one.
+        with ThreadPoolExecutor() as thread:
+            thread.submit(asyncio.run, try_store(loaded.store)).result()
+    if flags.chat_template in SHIPPED and not Path(flags.chat_template).is_file():
+        flags.chat_template = str(SHIPPED[flags.chat_template])
+    # vLLM's default for both is 0, which a user may also have asked for.
+    flags.shutdown_timeout_is_ours = not (flags.shutdown_timeout or "--shutdown-timeout" in named)
+    if flags.shutdown_timeout_is_ours:
+        # With 0, a parent would kill its API processes in the middle of their drain.
+        flags.shutdown_timeout = math.ceil(loaded.drain_time + loaded.commit_time) + SHUTDOWN_MARGIN
+    if not (flags.sse_keep_alive_interval or "--sse-keep-alive-interval" in named):
+        flags.sse_keep_alive_interval = _KEEP_ALIVE
 
-    words = [part for word in sys.argv for part in word.split("=", 1)]
+
+def _named(words: list[str], parser: FlexibleArgumentParser) -> set[str]:
+    """The flags that stand on the command line or in its --config file."""
+    words = [part for word in words for part in word.split("=", 1)]
     if "--config" in words:
-        words += FlexibleArgumentParser().load_config_file(words[words.index("--config") + 1])
-    return bool(getattr(args, flag[2:].replace("-", "_"))) or flag in (
-        word.replace("_", "-") for word in words
-    )
+        words += parser.load_config_file(words[words.index("--config") + 1])
+    return {word.replace("_", "-") for word in words}
