@@ -4,7 +4,7 @@ The life of a request is in `turnstile.inflight.turn`.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -39,10 +39,12 @@ class Gateway:
         keyed: bool,
         engine: Engine | None = None,
         keep_alive: float = 0,
+        trace: Callable[[Turn], None] | None = None,
     ) -> None:
         """`keyed` says that the server checks API keys.
 
         A stream gets a comment after `keep_alive` seconds of quiet, or never if that is 0.
+        `trace` is given each turn once it has closed.
         """
         self.settings = settings
         self.model = model
@@ -52,6 +54,7 @@ class Gateway:
         self.sessions = Sessions(store, settings) if store else None
         self.keys = Keys(settings.encryption_keys)
         self.inflight = Inflight(self.engine)
+        self._trace = trace
         self._tasks = Tasks()
         self.cancels = Cancels(self.inflight, store, self._tasks)
         if store:
@@ -85,6 +88,8 @@ class Gateway:
             await turn.unload()
         finally:
             self.inflight.close(turn)
+            if self._trace:
+                self._trace(turn)
 
     async def close(self) -> None:
         await self._tasks.close()

@@ -2,6 +2,7 @@
 
 import logging
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from turnstile import settings as configuration
 from turnstile.errors import StartError
 from turnstile.gateway import Gateway
 from turnstile.history.profile import Profile
+from turnstile.inflight.turn import Turn
 from turnstile.model import Model
 from turnstile.sessions.stores import Store, open_store
 from turnstile.sessions.stores.usage import report_usage
@@ -33,6 +35,7 @@ from turnstile_vllm.escaping import Escaping
 from turnstile_vllm.harmony import Harmony, harmony_marker, harmony_thoughts
 from turnstile_vllm.harmony_events import HarmonyEvents
 from turnstile_vllm.harmony_prompts import HarmonyPrompts
+from turnstile_vllm.health import Health
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.media import media_fault
 from turnstile_vllm.outputs import Outputs
@@ -45,6 +48,7 @@ from turnstile_vllm.responses import Responses
 from turnstile_vllm.resuming import Parsers
 from turnstile_vllm.savings import save_on_every_token
 from turnstile_vllm.tokenizing import Tokenizing
+from turnstile_vllm.tracing import Tracing
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +63,8 @@ async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gatew
     if llm is None:
         return Gateway(settings, no_model, None, keyed=keyed)
 
-    engine = VllmEngine(llm, settings.stuck_time)
+    health = Health(llm, settings.stuck_time)
+    engine = VllmEngine(llm, health)
     if "generate" in await llm.get_supported_tasks():
         hooks.check(llm, llm.renderer, llm.output_processor, llm.engine_core, state)
         vocabulary = checkpoint.read_vocabulary(llm.renderer.tokenizer, llm.model_config)
@@ -68,7 +73,10 @@ async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gatew
         # vLLM's own keep-alive costs a task for every token, and covers only two of the four APIs.
         keep_alive, args.sse_keep_alive_interval = args.sse_keep_alive_interval, 0
         store = await _open_store(settings)
-        gateway = Gateway(settings, model, store, keyed=keyed, engine=engine, keep_alive=keep_alive)
+        trace = _hook_tracing(llm) if llm.output_processor.tracing_enabled else None
+        gateway = Gateway(
+            settings, model, store, keyed=keyed, engine=engine, keep_alive=keep_alive, trace=trace
+        )
         if store:
             gateway.spawn(keep_running(partial(report_usage, store)))
         if (model.is_harmony or _reasoning_parser(state.online_renderer)) and not settings.encryption_keys:
@@ -77,10 +85,10 @@ async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gatew
     else:
         gateway = Gateway(settings, no_model, None, keyed=keyed, engine=engine)
 
-    lifecycle = Lifecycle(llm, gateway, state)
-    hooks.install(lifecycle, on=[llm])
+    lifecycle = Lifecycle(llm, gateway, health, state)
+    hooks.install(lifecycle, health, on=[llm, llm.engine_core])
     lifecycle.listen()
-    engine.watch()
+    health.watch()
     return gateway
 
 
@@ -146,6 +154,12 @@ async def _hook_turns(
         hooks.install(Harmony(), HarmonyPrompts(llm.model_config.max_model_len), on=[online])
         hooks.install(HarmonyEvents(state.openai_serving_responses.tool_server))
     save_on_every_token()
+
+
+def _hook_tracing(llm: AsyncLLM) -> Callable[[Turn], None]:
+    tracing = Tracing(llm.output_processor)
+    hooks.install(tracing, on=[llm.output_processor])
+    return tracing.report
 
 
 def _reasoning_parser(online: OnlineRenderer) -> Any:

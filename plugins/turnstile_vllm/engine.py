@@ -16,9 +16,9 @@ from vllm.v1.metrics.stats import IterationStats
 
 from turnstile import metrics
 from turnstile.inflight.engine import Choice
-from turnstile.inflight.watchdog import Watchdog
 from turnstile.stops.endings import ABORTS, Cause, Ending
-from turnstile.tasks import Tasks, keep_running
+from turnstile.tasks import Tasks
+from turnstile_vllm.health import Health
 from turnstile_vllm.ranks import Ranks
 from turnstile_vllm.releases import collects_stats
 
@@ -39,18 +39,18 @@ def mark_ending(output: EngineCoreOutput, ending: Ending) -> None:
 
 
 class VllmEngine:
-    def __init__(self, llm: AsyncLLM, stuck_time: float) -> None:
+    def __init__(self, llm: AsyncLLM, health: Health) -> None:
         self._llm = llm
         self._outputs = llm.output_processor
         self._ranks = Ranks(llm)
-        self._watchdog = Watchdog(self._ranks.ping, self._outputs.has_unfinished_requests, stuck_time)
+        self._health = health
         self._tasks = Tasks()
 
-    def watch(self) -> None:
-        self._tasks.spawn(keep_running(self._watchdog.run))
-
     def trouble(self) -> str | None:
-        return "dead" if self._llm.errored else "stuck" if self._watchdog.stuck else None
+        return self._health.trouble()
+
+    def suspension(self) -> str | None:
+        return self._health.suspension()
 
     def abort(self, choices: Sequence[Choice], cause: Cause) -> None:
         first = self._ranks.all()[0]

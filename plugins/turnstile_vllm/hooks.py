@@ -25,6 +25,7 @@ from turnstile_vllm.command import Command
 from turnstile_vllm.harmony import Harmony
 from turnstile_vllm.harmony_events import HarmonyEvents
 from turnstile_vllm.harmony_prompts import HarmonyPrompts
+from turnstile_vllm.health import Health
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.outputs import Outputs
 from turnstile_vllm.plain import PlainStreams
@@ -34,6 +35,7 @@ from turnstile_vllm.rescue import Rescue
 from turnstile_vllm.responses import Responses
 from turnstile_vllm.resuming import Parsers
 from turnstile_vllm.tokenizing import Tokenizing
+from turnstile_vllm.tracing import Tracing
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +56,13 @@ _ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
 _CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
 _MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
 _OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
+_SCALING = "vllm.entrypoints.serve.elastic_ep.middleware:ScalingMiddleware"
 
 # fmt: off
 HOOKS = (
     # The start
-    Hook("vllm.entrypoints.cli.serve:ServeSubcommand.validate", "args", Command.validate,
-         "To see the parsed flags, and refuse those with which no endpoint plugin is ever loaded."),
+    Hook("vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args", "args namespace", Command.parse,
+         "To see the flags of any command that serves, and refuse those with which no plugin is loaded."),
     Hook("vllm.entrypoints.launchers.launcher:create_server_socket", "", Command.listen,
          "To set an option on the listening socket."),
     Hook("starlette.datastructures:State",
@@ -166,8 +169,6 @@ HOOKS = (
     Hook(f"{_CLIENT}.abort_requests_async", "request_ids", Rescue.abort,
          "To free the engine of a reply that the output processor has finished already, and to have any "
          "abort reach the second request of a choice whose thought was closed."),
-    Hook(f"{_CLIENT}._call_utility_async", "method engine", None,
-         "To ping the loop of one engine among several."),
     Hook(f"{_ENGINE}.abort", "request_id", Outputs.abort,
          "To tell a request that vLLM gives up after an error from one that its operator aborts."),
 
@@ -206,6 +207,24 @@ HOOKS = (
          "vLLM fails to make an event of an error in the engine, and loses its cause on the way."),
     Hook(f"{_RESPONSES}.utils:construct_chat_messages_with_tool_call", "", None,
          "To turn a reply's items into messages just as vLLM will when they are resent."),
+
+    # Tracing it, only if vLLM's tracing is on
+    Hook(f"{_SCALING}.__call__", "scope receive send", Tracing.enter,
+         "To read the caller's trace even if its turn reaches no engine. Every request passes here."),
+    Hook(f"{_OUTPUTS}.add_request", "request", Tracing.add_choice,
+         "To keep a choice's timings, which vLLM drops with it."),
+    Hook(f"{_OUTPUTS}.do_tracing", "engine_core_output req_state iteration_stats", Tracing.hold_back,
+         "To make a choice's span once its turn is over, whether or not it had a last output."),
+    Hook("vllm.v1.engine.output_processor:instrument_manual", "attributes end_time", Tracing.amend,
+         "To add to that span, which vLLM starts and ends in one call."),
+
+    # The probes
+    Hook(f"{_CLIENT}._call_utility_async", "method engine", Health.call,
+         "To know when an operator's order pauses an engine or blocks its loop, and to ping one of several."),
+    Hook(f"{_ENGINE}.scale_elastic_ep", "", Health.scale,
+         "The same. vLLM's own flag covers only the last part of a scaling."),
+    Hook(f"{_SCALING}.__call__", "scope receive send", Health.pass_probes,
+         "While scaling it answers 503 on all but `/health`, and a 503 from `/live` restarts the pod."),
 
     # The server's end
     Hook(f"{_ENGINE}.shutdown", "timeout", Lifecycle.shutdown,

@@ -11,12 +11,14 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from turnstile.gateway import Gateway
 from turnstile.settings import Settings
 from turnstile_vllm.command import ENGINE_DIED, SHUTDOWN_MARGIN
+from turnstile_vllm.health import Health
 
 
 class Lifecycle:
-    def __init__(self, engine: AsyncLLM, gateway: Gateway, state: State) -> None:
+    def __init__(self, engine: AsyncLLM, gateway: Gateway, health: Health, state: State) -> None:
         self._engine = engine
         self._gateway = gateway
+        self._health = health
         self._state = state
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.current_thread()
@@ -49,6 +51,7 @@ class Lifecycle:
         is_ours = getattr(self._state.args, "shutdown_timeout_is_ours", False)
         seconds = settings.drain_time if is_ours else drain_time(settings, shutdown_timeout)
         await self._gateway.inflight.drain(seconds, max(shutdown_timeout - seconds - SHUTDOWN_MARGIN, 0))
+        await self._health.close()  # Next, another thread closes the socket that its pings use.
 
 
 def drain_time(settings: Settings, shutdown_timeout: float) -> float:

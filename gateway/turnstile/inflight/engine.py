@@ -24,6 +24,7 @@ class Choice:
     admitted: bool = False
     """Whether the engine has been sent it. An abort that got there first would be lost."""
     ending: Ending | None = None
+    ended_at: float | None = None
     logprobs: list[float | None] | None = None
     """The sampler's for each token, if the turn is recorded. None for a token that was not sampled."""
     thinking_budget: ThinkingBudget | None = None
@@ -45,6 +46,9 @@ class Engine(Protocol):
     def trouble(self) -> str | None:
         """Why it cannot serve: "dead" or "stuck". None if it can."""
 
+    def suspension(self) -> str | None:
+        """Why its operator keeps it from serving: "paused", "sleeping" or "scaling". None if it serves."""
+
     async def close(self) -> None: ...
 
 
@@ -58,6 +62,9 @@ class NoEngine:
         pass
 
     def trouble(self) -> str | None:
+        return None
+
+    def suspension(self) -> str | None:
         return None
 
     async def close(self) -> None:

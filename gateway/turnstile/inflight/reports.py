@@ -15,25 +15,30 @@ logger = logging.getLogger(__name__)
 class Reports:
     """A turn may have several prompts and choices, but each fallback and abort is reported once."""
 
-    def __init__(self) -> None:
+    def __init__(self, request_id: str | None = None) -> None:
+        """Each line ends with `request_id`, the caller's `X-Request-Id`. Not every reply's id holds it."""
+        self._caller = f" x_request_id={request_id[:200]!r}" if request_id else ""
         self._reported: set[Fallback | Cause] = set()
 
     def fallback(self, request: str | None, reason: Fallback | None) -> None:
         if reason and self._is_new(reason):
-            logger.info("History fell back in request %.200r: reason=%s", request, reason)
+            logger.info("History fell back in request %.200r: reason=%s%s", request, reason, self._caller)
 
     def truncation(self, request: str | None, prompt: Prompt) -> None:
         if prompt.dropped or prompt.dropped_steps:
             logger.info(
-                "Truncated request %.200r: dropped_turns=%d dropped_steps=%d",
+                "Truncated request %.200r: dropped_turns=%d dropped_steps=%d%s",
                 request,
                 prompt.dropped,
                 prompt.dropped_steps,
+                self._caller,
             )
 
     def closed_thought(self, request: str | None, tokens: int) -> None:
         metrics.loops_closed.inc()
-        logger.info("Closed a looping thought in request %.200r: generated_tokens=%d", request, tokens)
+        logger.info(
+            "Closed a looping thought in request %.200r: generated_tokens=%d%s", request, tokens, self._caller
+        )
 
     def ending(self, choice: Choice, cause: Cause) -> None:
         metrics.endings.labels(cause).inc()
@@ -49,11 +54,12 @@ class Reports:
             metrics.aborts.labels(cause).inc()
             cut = [choice for choice in choices if choice.ending and choice.ending.cause is cause]
             logger.info(
-                "Aborted request %.200r: cause=%s prompt_tokens=%d generated_tokens=%d",
+                "Aborted request %.200r: cause=%s prompt_tokens=%d generated_tokens=%d%s",
                 request,
                 cause,
                 sum(len(choice.prompt) for choice in cut),
                 sum(len(choice.reply.tokens) for choice in cut),
+                self._caller,
             )
 
     def _is_new(self, event: Fallback | Cause) -> bool:

@@ -150,7 +150,7 @@ class Turn:
         self._recording: Recording | None = None
         self._announced = False
         self._finished = 0
-        self._reports = Reports()
+        self._reports = Reports(self.request_id)
 
     @property
     def unfinished(self) -> list[Choice]:
@@ -447,7 +447,7 @@ class Turn:
         """The one way in which a choice ends."""
         if choice.ending:
             return
-        choice.ending = ending
+        choice.ending, choice.ended_at = ending, time.time()
         self._reports.ending(choice, ending.cause)
         self._finished += 1
         if self._finished == len(self.choices):

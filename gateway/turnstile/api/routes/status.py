@@ -10,9 +10,10 @@ from turnstile.api.routes.dependencies import TheGateway
 router = APIRouter(tags=["turnstile"])
 
 
-@router.get("/ready", responses={503: {"description": "Draining, or the engine is stuck or dead."}})
+@router.get("/ready", responses={503: {"description": "Draining, paused, sleeping, scaling, stuck or dead."}})
 async def ready(gateway: TheGateway) -> JSONResponse:
-    trouble = "draining" if gateway.inflight.draining else gateway.engine_trouble()
+    draining = "draining" if gateway.inflight.draining else None
+    trouble = draining or gateway.engine_trouble() or gateway.engine.suspension()
     return JSONResponse({"status": trouble or "ready"}, 503 if trouble else 200)
 
 

@@ -1,0 +1,73 @@
+"""What an operator has told the engines to do, as every API process of this server sees it.
+
+An order reaches one API process, and a probe may reach another. The engine cannot be asked while an order
+keeps its loop busy, so the processes share a few numbers in memory. Each writes only its own row of them.
+"""
+
+import mmap
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from pathlib import Path
+
+
+class Call(IntEnum):
+    """The kinds of order that block an engine's loop. Its column counts those that are running."""
+
+    WORKER = 0
+    """A weight update, a sleep or the like, for which the server is taken out of service."""
+    CHORE = 1
+    """Such as loading an adapter, which requests are expected to wait for."""
+    SCALING = 2
+
+
+class Order(IntEnum):
+    """Its column says when it was last given, on the monotonic clock, which the processes share."""
+
+    RUN = 3
+    PAUSE = 4
+    SLEEP = 5
+
+
+_COLUMNS = len(Call) + len(Order)
+_DOUBLE = 8
+
+
+class Orders:
+    def __init__(self, index: int, count: int) -> None:
+        """This is API process `index` of `count`."""
+        self._cells = memoryview(_memory(count)).cast("d")
+        self._row = index * _COLUMNS
+        for column in range(_COLUMNS):  # An earlier server may have left the file behind.
+            self._cells[self._row + column] = 0.0
+
+    def note(self, order: Order) -> None:
+        self._cells[self._row + order] = time.monotonic()
+
+    def last_given(self, *orders: Order) -> float:
+        """0 if none of them ever was."""
+        return max(max(self._cells[order::_COLUMNS]) for order in orders)
+
+    @contextmanager
+    def running(self, call: Call) -> Iterator[None]:
+        self._cells[self._row + call] += 1
+        try:
+            yield
+        finally:
+            self._cells[self._row + call] -= 1
+
+    def is_running(self, *calls: Call) -> bool:
+        return any(any(self._cells[call::_COLUMNS]) for call in calls)
+
+
+def _memory(processes: int) -> mmap.mmap:
+    size = processes * _COLUMNS * _DOUBLE
+    if processes == 1:
+        return mmap.mmap(-1, size)
+    # vLLM gives its API processes this folder for their metrics. An operator's own may serve several servers.
+    path = Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]) / f"turnstile-{os.getppid()}.orders"
+    with path.open("a+b") as file:
+        file.truncate(size)
+        return mmap.mmap(file.fileno(), size)
