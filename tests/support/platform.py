@@ -32,9 +32,11 @@ class ScriptedPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config):
         """In place of the CPU's, which demands triton-cpu and turns async scheduling off."""
         vllm_config.compilation_config.cudagraph_capture_sizes = []
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = 16  # The same on every release, and as in the CPU plugin.
         if vllm_config.scheduler_config.async_scheduling and not vllm_config.speculative_config:
             vllm_config.scheduler_config.scheduler_cls = "tests.support.bursts.BurstScheduler"
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config):
-        """There is no attention backend, so a block keeps vLLM's default size."""
+        """There is no attention backend, so a block keeps its size."""

@@ -6,6 +6,7 @@ one from $PUPPET_CUES, if its prompt has the cue for one.
     say        ids to emit (`say_1` for the second choice, and so on); then words that never repeat
     cycle      1 to repeat `say` for ever instead
     step_ms    the least time that a step takes while this request is in it
+    alone_ms   the same, while only such requests are in it
     burst      tokens a step after the first, as with speculative decoding (see `tests.support.bursts`)
     slope      how much lower each token's logprob is than the one before; the first has -0.5
     tag        log what the engine was given and what it made, to $PUPPET_LOG under this name
@@ -48,6 +49,7 @@ class Run:
         self.script = arguments.get(f"say_{choice}", arguments.get("say", []))
         self.cycle = arguments.get("cycle")
         self.step = arguments.get("step_ms", 0) / 1000
+        self.step_alone = arguments.get("alone_ms", 0) / 1000
         self.burst = arguments.get("burst", 1)
         self.slope = arguments.get("slope", 0)
         self.tag = arguments.get("tag")
@@ -55,6 +57,7 @@ class Run:
         self.to_prefill = len(request.prefill_token_ids) - request.num_computed_tokens
         self.prompt = list(request.prompt_token_ids)
         self.output = list(request.prefill_token_ids[len(self.prompt) :])
+        self.step_ends = []
         self.draft = []
         self.random = random.Random(self.emitted)
         self.log(
@@ -125,10 +128,10 @@ class Puppet(HollowWorker):
 
     def execute_model(self, plan):
         for request_id in plan.preempted_req_ids or ():
-            self.runs[request_id].log("preempted")
+            self.runs[request_id].log("preempted", emitted=self.runs[request_id].emitted)
         for request_id in plan.finished_req_ids:
             if run := self.runs.pop(request_id, None):
-                run.log("end", emitted=run.emitted, output=run.output)
+                run.log("end", emitted=run.emitted, output=run.output, step_ends=run.step_ends)
         engine = self.parallel_config.data_parallel_index
         for request in plan.scheduled_new_reqs:
             self.runs[request.req_id] = Run(request, self.script_for(request), engine)
@@ -148,7 +151,7 @@ class Puppet(HollowWorker):
             logprobs=certain(runs, sampled) if any(run.logprobs is not None for run in runs) else None,
             **{"req_id_to_index": {name: row for row, name in enumerate(names)}} if NEEDS_INDEX else {},
         )
-        return Step(max(run.step for run in runs), output)
+        return Step(max(min(run.step_alone for run in runs), *(run.step for run in runs)), output)
 
     def sample(self, name):
         run, slots = self.runs[name], len(self.plan.scheduled_spec_decode_tokens.get(name, ()))
@@ -156,9 +159,12 @@ class Puppet(HollowWorker):
         if run.to_prefill > 0:
             return []
         if self.drafter:
-            return run.verify(slots)
-        count = min(run.burst, 1 + slots) if self.scheduler_config.async_scheduling else run.burst
-        return [run.emit() for _ in range(count)]
+            sampled = run.verify(slots)
+        else:
+            count = min(run.burst, 1 + slots) if self.scheduler_config.async_scheduling else run.burst
+            sampled = [run.emit() for _ in range(count)]
+        run.step_ends.append(run.emitted)
+        return sampled
 
     def take_draft_token_ids(self):
         return DraftTokenIds(list(self.runs), [list(run.draft) for run in self.runs.values()])
