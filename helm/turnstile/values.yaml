@@ -7,6 +7,12 @@ extraArgs: []
 # Turnstile's settings, as in its YAML file: {history: {tokens: sampled}, max_time: 10m}.
 # store, drain_time, commit_time and rotated_keys have values of their own below.
 settings: {}
+# With settings.owner_header, whoever sets that header chooses whose conversations a request sees. To expose
+# the server then, by httpRoute, ingress or service.type, say who does:
+#   proxy    Your proxy overwrites it on every request.
+#   clients  The clients do, and each may act as any owner.
+#   cluster  Only callers inside the cluster do. The HTTPRoute removes it; an Ingress cannot.
+ownerHeaderSetBy: ""
 
 # No image is published. Build the Dockerfile, and name the result here.
 image:
@@ -34,6 +40,7 @@ rollingUpdate:
 
 gpu:
   # For each pod. Also the tensor parallel size, unless extraArgs gives a parallel size. 0 runs on CPU.
+  # A pod that asks for an accelerator, here or in `resources`, gets the setting cpu_fallback: false.
   count: 1
   resource: nvidia.com/gpu
 # CPU and memory. What /dev/shm holds counts against a memory limit, and so does each API process's
@@ -111,6 +118,15 @@ store:
 # What the server listens on in its pod. Use "::" in an IPv6 cluster.
 host: 0.0.0.0
 port: 8000
+# With --ssl-certfile in extraArgs, the probes, the ServiceMonitor, the routes and `helm test` use TLS.
+tls:
+  enabled: false # Set it if that flag is in a --config file, which the chart cannot read.
+  # Required with --ssl-cert-reqs 2: a Secret with the tls.crt and tls.key that the probes and Prometheus give.
+  clientSecret: ""
+  # A ConfigMap whose ca.crt signed the server's certificate. Prometheus then verifies it, and so does a
+  # Gateway, through a BackendTLSPolicy (Gateway API 1.4).
+  caConfigMap: ""
+  hostname: "" # The name that they expect in it. Empty means SERVICE.NAMESPACE.svc.
 
 service:
   type: ClusterIP # Any other type exposes every route, and only those under /v1 need a key.
@@ -119,6 +135,9 @@ service:
   # ClientIP sends a client inside the cluster back to the pod that has its KV cache.
   # Gateways and ingress controllers bypass it: see httpRoute.sessionPersistence and examples/ingress.yaml.
   sessionAffinity: None
+  # A second Service, NAME-headless, whose DNS name lists every pod, ready or not. A paused or sleeping pod
+  # leaves the first, so this is how a trainer finds it.
+  headless: false
 
 # Gateway API. Exposes /v1 only.
 httpRoute:
@@ -145,6 +164,7 @@ podDisruptionBudget:
 networkPolicy:
   enabled: false
   # The peers that may connect: name the ingress controller and Prometheus. Empty means this namespace.
+  # The pod of `helm test` always may.
   from: []
   # Egress rules. Empty allows all; otherwise DNS and the bundled PostgreSQL are added, and any
   # other store and the model hub are up to you.
@@ -172,7 +192,12 @@ monitoring:
     enabled: false
     labels: {}
     loopShare: 0.02 # Of replies.
-    wastedShare: 0.2 # Of generated tokens.
+    cutShare: 0.05 # Of replies.
+    wastedShare: 0.2 # Of generated tokens, and of prompt tokens.
+    abortSeconds: 1 # For the 95th percentile of the time to free the engine.
+    unreadySeconds: 3600 # Longer than a drain, and than you leave an engine paused or asleep.
+    escapedShare: 0.05 # Of prompts.
+    repairedShare: 0.5 # Markers for each prompt.
     fallbackShare: 0.1 # Of prompts.
     storeShare: 0.8 # Of the store's capacity.
     # The capacity of a store that reports none, such as 200Gi: PostgreSQL, or Valkey with no maxmemory.

@@ -4,12 +4,15 @@ import json
 import os
 import re
 import signal
+import ssl
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx
+import pytest
 import yaml
 
 from tests.support.postgres import Postgres, unprivileged
@@ -19,7 +22,8 @@ from tests.support.server import BIN, KEY, PUPPET, ROOT, Server, environment
 CHART = ROOT / "helm" / "turnstile"
 EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(CHART.glob("examples/*.yaml"))}
 RELEASE, NAMESPACE = "turnstile", "llm"
-SERVER, DATABASE = "turnstile", "turnstile-postgresql"
+SERVER, DATABASE, CHECK = "turnstile", "turnstile-postgresql", "turnstile-check"
+FIRST_RELEASE = "6a5ef68"
 
 # A forked engine, and the model registry's cache that the other servers use, each save importing vLLM again.
 QUICK_START = {
@@ -45,6 +49,23 @@ def run(name, *arguments, given=None, kubeconfig=os.devnull, check=True):
     return done
 
 
+def first_release(folder, part):
+    """Unpacks that folder of the first release into `folder`."""
+    archive = subprocess.run([program("git"), "archive", FIRST_RELEASE, part], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks commit {FIRST_RELEASE}; fetch the whole history")
+    subprocess.run([program("tar"), "-x"], cwd=folder, input=archive.stdout, check=True)
+    return folder / part
+
+
+def certificate(folder):
+    """A self-signed one, as a TLS Secret holds it. It names no address that a test connects to."""
+    files = {name: folder / name for name in ("tls.crt", "tls.key")}
+    flags = ["-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=elsewhere"]
+    run("openssl", "req", *flags, "-out", files["tls.crt"], "-keyout", files["tls.key"])
+    return files
+
+
 def template(values, *, release=RELEASE, check=True):
     flags = ["--namespace", NAMESPACE, "--kube-version", "1.34.0", "--values", "-"]
     return run("helm", "template", release, CHART, *flags, given={"model": "org/model"} | values, check=check)
@@ -59,13 +80,13 @@ class Manifests(list):
         return manifest
 
     def of(self, name):
-        """Those of the server, `turnstile`, or those of the bundled database, `turnstile-postgresql`."""
+        """Those of the server, of the bundled database, or of `helm test`."""
         return Manifests(m for m in self if m["metadata"]["labels"]["app.kubernetes.io/name"] == name)
 
     @property
     def template(self):
-        (workload,) = self.all("Deployment") or self.all("StatefulSet")
-        return workload["spec"]["template"]
+        (workload,) = self.all("Deployment") or self.all("StatefulSet") or self.all("Pod")
+        return workload["spec"].get("template", workload)
 
     @property
     def pod(self):
@@ -89,6 +110,9 @@ class Manifests(list):
             if source := self.volume_at(path).get("configMap"):
                 for name, content in maps[source["name"]].items():
                     Path(f"{root}{path}", name).write_text(content)
+            if source := self.volume_at(path).get("secret"):
+                for name, file in secrets[source["secretName"]].items():
+                    Path(f"{root}{path}", name).write_bytes(file.read_bytes())
         variables = {}
         for variable in self.container["env"]:
             if reference := variable.get("valueFrom", {}).get("secretKeyRef"):
@@ -116,6 +140,23 @@ def render(values, **how):
     return Manifests(filter(None, yaml.safe_load_all(template(values, **how).stdout)))
 
 
+def probe_passes(container, probe, root):
+    """As a kubelet asks: with no key, on a new connection, and believing any certificate."""
+    action = container[f"{probe}Probe"]
+    if "exec" in action:
+        name, *words = action["exec"]["command"]
+        assert name == "python3"
+        paths = [mount["mountPath"] for mount in container["volumeMounts"]]
+        words = [f"{root}{word}" if word in paths else word for word in words]
+        return subprocess.run([sys.executable, *words], capture_output=True).returncode == 0
+    get = action["httpGet"]
+    (port,) = [port["containerPort"] for port in container["ports"] if port["name"] == get["port"]]
+    with suppress(httpx.TransportError, ssl.SSLError):
+        url = f"{get.get('scheme', 'HTTP').lower()}://127.0.0.1:{port}{get['path']}"
+        return httpx.get(url, timeout=120, verify=False).is_success
+    return False
+
+
 class Pod(Server):
     """The rendered command and environment, as a process."""
 
@@ -123,10 +164,13 @@ class Pod(Server):
         self.folder = folder
         self.container = manifests.container
         self.grace = manifests.pod["terminationGracePeriodSeconds"]
+        self._manifests, self._secrets = manifests, secrets
         self.ports = {port["name"]: port["containerPort"] for port in self.container["ports"]}
-        self.port = self.ports[manifests.of(SERVER).one("Service")["spec"]["ports"][0]["targetPort"]]
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
+        (served,) = manifests.of(SERVER).one("Service")["spec"]["ports"]
+        self.port = self.ports[served["targetPort"]]
+        self.url = f"{served.get('appProtocol', 'http')}://127.0.0.1:{self.port}"
+        headers = {"Authorization": f"Bearer {KEY}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, verify=False)
         (folder / "puppet.jsonl").touch()
         variables = manifests.mount(folder / "root", secrets)
         for service in manifests.of(DATABASE).all("Service"):  # In place of the cluster's DNS.
@@ -139,14 +183,20 @@ class Pod(Server):
         Process.__init__(self, [BIN / name, *words], folder / "server.log", environment(folder, **variables))
 
     def passes(self, probe):
-        """As a kubelet asks: with no key, on a new connection."""
         assert self.process.poll() is None, self.log
-        action = self.container[f"{probe}Probe"]["httpGet"]
-        with suppress(httpx.TransportError):
-            url = f"http://127.0.0.1:{self.ports[action['port']]}{action['path']}"
-            # Loading the certificates for each plain HTTP probe would keep a core busy.
-            return httpx.get(url, timeout=120, verify=False).is_success
-        return False
+        return probe_passes(self.container, probe, self.folder / "root")
+
+    def helm_test(self):
+        """Runs the command and environment of the release's test against this pod."""
+        own, service = self._manifests.of(CHECK), self._manifests.of(SERVER).one("Service")
+        variables = own.mount(self.folder / "check", self._secrets)
+        name, *words = own.command(variables)
+        host = f"//{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+        assert host in words[1]
+        words[1] = words[1].replace(host, f"//127.0.0.1:{self.port}")  # In place of the cluster's DNS.
+        return subprocess.run(
+            [BIN / name, *words], env=variables, capture_output=True, text=True, timeout=600
+        )
 
     def started(self):
         eventually(lambda: self.passes("startup"), 900, every=0.25)

@@ -44,8 +44,8 @@ class Cluster:
     def helm(self, namespace, *arguments, **how):
         return run("helm", "--namespace", namespace, *arguments, kubeconfig=self._kubeconfig, **how)
 
-    def deploy(self, verb, namespace, values, **how):
-        return self.helm(namespace, verb, RELEASE, CHART, "--values", "-", given=values, **how)
+    def deploy(self, verb, namespace, values, *flags, chart=CHART, **how):
+        return self.helm(namespace, verb, RELEASE, chart, "--values", "-", *flags, given=values, **how)
 
     def get(self, namespace, kind, name=RELEASE):
         return json.loads(self.kubectl("--namespace", namespace, "get", kind, name, "--output=json").stdout)

@@ -66,7 +66,7 @@ class Traefik(Proxy):
 class IngressController(Traefik):
     """Traefik, serving the Ingresses of one namespace."""
 
-    def __init__(self, folder, cluster, namespace, patience):
+    def __init__(self, folder, cluster, namespace, patience, *flags):
         provider = "--providers.kubernetesingress"
         super().__init__(
             folder,
@@ -75,6 +75,7 @@ class IngressController(Traefik):
             f"{provider}.allowexternalnameservices=true",
             f"--serverstransport.forwardingtimeouts.responseheadertimeout={patience}s",
             f"--entrypoints.web.transport.respondingtimeouts.readtimeout={patience}s",
+            *flags,
         )
 
 

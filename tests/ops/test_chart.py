@@ -2,10 +2,23 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
-from tests.ops.chart import CHART, DATABASE, EXAMPLES, SERVER, bundled, render, run, template
+from tests.ops.chart import (
+    CHART,
+    CHECK,
+    DATABASE,
+    EXAMPLES,
+    SERVER,
+    bundled,
+    first_release,
+    render,
+    run,
+    template,
+)
 from turnstile import settings
 from turnstile_vllm.command import SHUTDOWN_MARGIN
 
@@ -269,3 +282,138 @@ def test_the_production_example_closes_looping_thoughts(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", render(EXAMPLES["production"]).mount(tmp_path, SECRETS))
     assert settings.load().loop_in_reasoning == "close"
     assert "--reasoning-parser" in EXAMPLES["production"]["extraArgs"]
+
+
+def asking(field, resource, amount=1):
+    return {"gpu": {"count": 0}, "resources": {field: {resource: amount}}}
+
+
+@pytest.mark.parametrize(
+    ("values", "falls_back"),
+    [
+        ({}, False),
+        ({"gpu": {"resource": "example.com/board"}}, False),
+        (
+            asking("limits", "example.com/board") | {"gpu": {"count": 0, "resource": "example.com/board"}},
+            False,
+        ),
+        (asking("limits", "nvidia.com/mig-1g.10gb"), False),
+        (asking("limits", "nvidia.com/GH100_H100_PCIE"), False),
+        (asking("requests", "amd.com/gpu", "2"), False),
+        (asking("limits", "gpu.intel.com/i915"), False),
+        (asking("limits", "google.com/tpu", 4), False),
+        (asking("limits", "habana.ai/gaudi"), False),
+        (asking("limits", "aws.amazon.com/neuroncore"), False),
+        (asking("limits", "huawei.com/Ascend910"), False),
+        ({"settings": {"cpu_fallback": None}, "env": {"TURNSTILE_CPU_FALLBACK": ""}}, False),
+        (EXAMPLES["cpu"], True),
+        (asking("limits", "nvidia.com/gpu", "0"), True),
+        (asking("limits", "hugepages-2Mi", "1Gi"), True),
+        (asking("limits", "vpc.amazonaws.com/efa"), True),
+        (asking("limits", "nvidia.com/hostdev"), True),
+        ({"settings": {"cpu_fallback": True}}, True),
+        ({"env": {"TURNSTILE_CPU_FALLBACK": True}}, True),
+        ({"env": {"turnstile_cpu_fallback": "1"}}, True),
+        (EXAMPLES["cpu"] | {"settings": {"cpu_fallback": False}}, False),
+    ],
+)
+def test_a_pod_that_asks_for_an_accelerator_may_not_fall_back_unless_the_values_say(
+    values, falls_back, tmp_path, monkeypatch
+):
+    rendered = render(values)
+    monkeypatch.setattr(os, "environ", variables := rendered.mount(tmp_path, SECRETS))
+    assert settings.load().cpu_fallback is falls_back
+    assert len(variables) == len(rendered.container["env"]), "a variable is given twice"
+
+
+def test_an_image_of_the_first_release_loads_the_settings_of_a_pod_with_a_gpu(tmp_path):
+    variables = render({"settings": {"max_time": 7}}).mount(tmp_path, SECRETS)
+    variables["PYTHONPATH"] = first_release(tmp_path, "gateway")
+    code = (
+        "from turnstile import settings; print(settings.load().max_time, 'cpu_fallback' in settings.keys())"
+    )
+    done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True)
+    assert done.stdout == "7.0 False\n", done.stderr
+
+
+OWNED = {"settings": {"owner_header": "X-Tenant"}}
+ROUTE, INGRESS = {"httpRoute": EXAMPLES["production"]["httpRoute"]}, {"ingress": {"enabled": True}}
+BALANCED, NODE_PORT = {"service": {"type": "LoadBalancer"}}, {"service": {"type": "NodePort"}}
+
+
+@pytest.mark.parametrize(
+    ("values", "way"),
+    [
+        (OWNED | ROUTE, "the HTTPRoute"),
+        (OWNED | INGRESS | {"ownerHeaderSetBy": None}, "the Ingress"),
+        (OWNED | BALANCED | {"env": {"TURNSTILE_OWNER_HEADER": ""}}, "the LoadBalancer Service"),
+        ({"env": {"TURNSTILE_OWNER_HEADER": "X-Tenant"}} | NODE_PORT, "the NodePort Service"),
+        ({"env": {"turnstile_owner_header": "X-Tenant"}} | INGRESS | ROUTE, "the HTTPRoute, the Ingress"),
+    ],
+)
+def test_an_owner_header_is_not_exposed_until_the_values_say_who_sets_it(values, way):
+    said = template(values, check=False).stderr
+    assert f"X-Tenant would reach the server through {way}, so" in said
+    assert "--set ownerHeaderSetBy=proxy" in said
+
+
+@pytest.mark.parametrize(
+    ("values", "removed"),
+    [
+        (OWNED, []),
+        (ROUTE | {"settings": {"owner_header": None}, "ownerHeaderSetBy": "cluster"}, []),
+        (OWNED | ROUTE | INGRESS | {"ownerHeaderSetBy": "proxy"}, []),
+        (OWNED | ROUTE | BALANCED | {"ownerHeaderSetBy": "clients"}, []),
+        (OWNED | ROUTE | {"ownerHeaderSetBy": "cluster"}, ["X-Tenant"]),
+        (OWNED | ROUTE | {"ownerHeaderSetBy": "cluster", "env": {"TURNSTILE_OWNER_HEADER": "X-B"}}, ["X-B"]),
+    ],
+)
+def test_the_route_removes_an_owner_header_that_only_the_cluster_sets(values, removed):
+    rules = [rule for route in render(values).all("HTTPRoute") for rule in route["spec"]["rules"]]
+    filters = [found for rule in rules for found in rule.get("filters", [])]
+    assert [name for found in filters for name in found["requestHeaderModifier"]["remove"]] == removed
+
+
+@pytest.mark.parametrize("way", [INGRESS, ROUTE | NODE_PORT])
+def test_no_other_way_in_can_remove_an_owner_header(way):
+    said = template(OWNED | way | {"ownerHeaderSetBy": "cluster"}, check=False).stderr
+    assert "only an HTTPRoute can remove X-Tenant" in said
+
+
+def test_the_tests_pod_is_let_in_but_is_not_taken_for_a_server_and_has_no_gpu():
+    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": []}}
+    own = {"podLabels": {"app.kubernetes.io/name": SERVER}, "runtimeClassName": "nvidia", "affinity": apart}
+    rendered = render(EXAMPLES["production"] | own)
+    check, policy = rendered.of(CHECK), rendered.one("NetworkPolicy")["spec"]
+    labels = check.template["metadata"]["labels"].items()
+    selectors = [
+        rendered.one("Service")["spec"]["selector"],
+        rendered.one("PodDisruptionBudget")["spec"]["selector"]["matchLabels"],
+        rendered.one("Deployment")["spec"]["selector"]["matchLabels"],
+        policy["podSelector"]["matchLabels"],
+    ]
+    assert [selector for selector in selectors if selector.items() <= labels] == []
+    *given, ours = policy["ingress"][0]["from"]
+    assert given == EXAMPLES["production"]["networkPolicy"]["from"]
+    assert ours["podSelector"]["matchLabels"].items() <= labels
+
+    assert check.container["image"] == rendered.container["image"]
+    assert check.container["resources"]["limits"].keys() == {"cpu", "memory"}
+    assert check.pod["tolerations"] == rendered.pod["tolerations"]
+    assert check.pod.keys().isdisjoint({"affinity", "runtimeClassName"})
+
+
+@pytest.mark.parametrize(("keys", "inherits"), [({}, True), ({"existingSecret": "turnstile-keys"}, False)])
+def test_the_tests_pod_gets_the_servers_secrets_only_if_its_key_may_be_among_them(keys, inherits):
+    rendered = render({"apiKeys": keys, "envFrom": [{"secretRef": {"name": "more"}}]})
+    assert ("envFrom" in rendered.of(CHECK).container) == inherits
+
+
+def test_the_headless_service_lists_unready_pods_and_is_not_scraped():
+    rendered = render(EXAMPLES["production"] | {"service": {"headless": True}, "fullnameOverride": "a" * 63})
+    served, headless = rendered.all("Service")
+    assert (headless["spec"]["clusterIP"], headless["spec"]["publishNotReadyAddresses"]) == ("None", True)
+    assert headless["spec"]["selector"] == served["spec"]["selector"]
+    assert len(headless["metadata"]["name"]) <= 63
+    monitored = rendered.one("ServiceMonitor")["spec"]["selector"]["matchLabels"]
+    assert not monitored.items() <= headless["metadata"]["labels"].items()

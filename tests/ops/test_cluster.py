@@ -1,8 +1,11 @@
 """The chart against a real API server."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from tests.ops.chart import DATABASE, EXAMPLES, RELEASE, bundled
+from tests.ops.chart import CHECK, DATABASE, EXAMPLES, RELEASE, bundled
+from tests.support.processes import eventually
 
 LEAST = {"model": "org/model"}
 SCHEDULED = LEAST | {
@@ -80,3 +83,37 @@ def test_the_bundled_database_is_admitted_and_its_volume_outlives_the_release(cl
     cluster.helm(namespace, "uninstall", RELEASE)
     volume = cluster.get(namespace, "pvc", pod["volumes"][0]["persistentVolumeClaim"]["claimName"])
     assert (volume["spec"]["storageClassName"], volume["metadata"].get("deletionTimestamp")) == ("fast", None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "source"),
+    [("Secret", "stringData", "secretRef"), ("ConfigMap", "data", "configMapRef")],
+)
+def test_an_owner_header_from_env_from_is_not_exposed_either(cluster, kind, field, source):
+    namespace = cluster.namespace()
+    metadata = {"name": "more", "namespace": namespace}
+    cluster.create({"apiVersion": "v1", "kind": kind, "metadata": metadata, field: {"OWNER_HEADER": "X-Who"}})
+    sources = [
+        {source: {"name": "absent", "optional": True}},
+        {source: {"name": "more"}, "prefix": "TURNSTILE_"},
+    ]
+    values = LEAST | {"ingress": {"enabled": True}, "envFrom": sources}
+    assert "owner_header is X-Who" in cluster.deploy("install", namespace, values, check=False).stderr
+
+
+def test_helm_test_starts_a_restricted_pod_and_fails_when_it_fails(cluster):
+    namespace = cluster.namespace()
+    mutual = {"extraArgs": ["--ssl-certfile=/tls.pem"], "tls": {"clientSecret": "client"}}
+    cluster.deploy("install", namespace, SCHEDULED | mutual | {"service": {"headless": True}})
+
+    def pods():
+        return cluster.kubectl("--namespace", namespace, "get", "pods", "--output=name").stdout.split()
+
+    assert pods() == []
+    with ThreadPoolExecutor() as pool:
+        testing = pool.submit(cluster.helm, namespace, "test", RELEASE, check=False)
+        eventually(lambda: pods() or testing.done(), 120)
+        failed = ["--subresource=status", "--patch", '{"status": {"phase": "Failed"}}']  # As a kubelet would.
+        cluster.kubectl("--namespace", namespace, "patch", "pod", CHECK, *failed)
+    assert testing.result().returncode == 1
+    assert "Phase:          Failed" in testing.result().stdout

@@ -7,12 +7,15 @@ from contextlib import suppress
 
 import httpx
 import pytest
+from prometheus_client.metrics import MetricWrapperBase
 
 from tests.ops.chart import CHART, EXAMPLES, NAMESPACE, RELEASE, bundled, render, run
 from tests.ops.traffic import read_until, streaming
 from tests.support.apis import ask
 from tests.support.processes import Process, eventually, free_port, program
 from tests.support.script import say
+from tests.support.server import ROOT
+from turnstile import metrics
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 PANELS = {panel["title"]: panel["targets"] for panel in DASHBOARD["panels"] if panel["type"] != "row"}
@@ -22,7 +25,9 @@ OURS = {"namespace": NAMESPACE, "job": RELEASE}
 
 @pytest.fixture(scope="module")
 def rendered():
-    return render(EXAMPLES["production"])
+    monitoring = EXAMPLES["production"]["monitoring"]
+    impatient = {"alerts": monitoring["alerts"] | {"unreadySeconds": 1200}}  # A history lasts half an hour.
+    return render(EXAMPLES["production"] | {"monitoring": monitoring | impatient})
 
 
 def alerts(rendered):
@@ -54,6 +59,7 @@ def query(server, rendered, tmp_path_factory):
 
     with Process([program("prometheus"), *flags, f"--web.listen-address={address}"], folder / "log", {}):
         server.http.get("/live")
+        server.http.get("/ready")
         eventually(scrapes, 120)
         for _ in range(2):
             server.http.post("/v1/conversations", json={}).raise_for_status()
@@ -118,6 +124,19 @@ CANCELLED = 'turnstile_aborted_generated_tokens_total{cause="cancelled"}'
 ERRORS, NO_NOTE = "turnstile_store_errors_total{}", 'turnstile_history_fallbacks_total{reason="no_note"}'
 FAILED_PROBES = 'http_requests_total{handler="/live", status="5xx"}'
 SIZE, CAPACITY = "turnstile_store_size_bytes{}", "turnstile_store_capacity_bytes{}"
+CLOSED, ESCAPED = "turnstile_loops_closed_total{}", "turnstile_escaped_prompts_total{}"
+REPAIRED, READ = "turnstile_markers_repaired_total{}", "vllm:prompt_tokens_total{}"
+LATE, LEFT = 'turnstile_aborts_total{cause="deadline"}', 'turnstile_aborts_total{cause="disconnect"}'
+UNREAD = 'turnstile_aborted_prompt_tokens_total{cause="disconnect"}'
+READY, UNREADY = (f'http_requests_total{{handler="/ready", status="{kind}xx"}}' for kind in "25")
+
+
+def aborts(quick, slow):
+    """So many a minute that take under 0.1 s, and so many that take several seconds."""
+    counts = {"0.1": quick, "2.5": quick, "10.0": quick + slow, "+Inf": quick + slow}
+    name = "turnstile_abort_release_seconds"
+    buckets = {f'{name}_bucket{{le="{bound}"}}': f"0+{count}x30" for bound, count in counts.items()}
+    return buckets | {f"{name}_count{{}}": f"0+{quick + slow}x30"}
 
 
 def writes(quick, slow):
@@ -155,6 +174,40 @@ HISTORIES = {
         {"reason": "no_note"},
     ),
     "a few fall back": ({NO_NOTE: "0+2x30", PROMPTS: "0+100x30"}, None, {}),
+    "a tenth of thoughts are closed": ({CLOSED: "0+10x30", ENDINGS: "0+100x30"}, "TurnstileThoughtsLoop", {}),
+    "a hundredth of thoughts are closed": ({CLOSED: "0+1x30", ENDINGS: "0+100x30"}, None, {}),
+    "a tenth are late": (
+        {LATE: "0+10x30", ENDINGS: "0+100x30"},
+        "TurnstileRepliesCut",
+        {"cause": "deadline"},
+    ),
+    "a hundredth are late": ({LATE: "0+1x30", ENDINGS: "0+100x30"}, None, {}),
+    "a tenth hang up": ({LEFT: "0+10x30", ENDINGS: "0+100x30"}, None, {}),
+    "half of prompts abandoned": (
+        {UNREAD: "0+50000x30", READ: "0+100000x30"},
+        "TurnstilePromptsAbandoned",
+        {},
+    ),
+    "a tenth of prompts abandoned": ({UNREAD: "0+10000x30", READ: "0+100000x30"}, None, {}),
+    "one prompt abandoned on a quiet day": ({UNREAD: "0x17 30000x12", READ: "0x17 30000x12"}, None, {}),
+    "a tenth of aborts are slow": (aborts(90, 10), "TurnstileAbortsSlow", {"pod": "pod"}),
+    "a hundredth of aborts are slow": (aborts(99, 1), None, {}),
+    "a few slow aborts on a quiet day": (aborts(0, 1), None, {}),
+    "a tenth spell a token": (
+        {ESCAPED: "0+10x30", PROMPTS: "0+100x30"},
+        "TurnstileControlTokensInPrompts",
+        {},
+    ),
+    "a hundredth spell a token": ({ESCAPED: "0+1x30", PROMPTS: "0+100x30"}, None, {}),
+    "every prompt resends a marker": (
+        {REPAIRED: "0+100x30", PROMPTS: "0+100x30"},
+        "TurnstileMarkersResent",
+        {},
+    ),
+    "a tenth resend a marker": ({REPAIRED: "0+10x30", PROMPTS: "0+100x30"}, None, {}),
+    "left paused": ({READY: "0+12x3 36x26", UNREADY: "_x4 12+12x26"}, "TurnstileNotReady", {"pod": "pod"}),
+    "paused for ten minutes": ({READY: "0+12x20 240x9", UNREADY: "_x21 12+12x9"}, None, {}),
+    "paused for most of each minute": ({READY: "0+2x30", UNREADY: "0+10x30"}, None, {}),
 }
 
 
@@ -202,3 +255,26 @@ def test_a_store_that_reports_no_capacity_is_held_to_the_one_in_the_values(
 def test_every_alert_is_fired_above_and_says_what_to_do(rendered):
     assert {firing for _, firing, _ in HISTORIES.values() if firing} == alerts(rendered).keys()
     assert all(rule["annotations"]["action"] for rule in alerts(rendered).values())
+
+
+def test_every_metric_is_on_the_dashboard_in_an_alert_and_in_the_manual(rendered):
+    ours = [found for found in vars(metrics).values() if isinstance(found, MetricWrapperBase)]
+    names = {family.name for metric in ours for family in metric.describe()}
+    texts = {
+        "dashboard": " ".join(target["expr"] for targets in PANELS.values() for target in targets),
+        "alerts": " ".join(rule["expr"] for rule in alerts(rendered).values()),
+        "manual": (ROOT / "docs/metrics.md").read_text(),
+    }
+    for where, text in texts.items():
+        assert set(re.findall(r"\b(turnstile_\w+?)(?:_total|_bucket|_count|_sum)?\b", text)) == names, where
+
+
+def test_every_alert_is_in_the_manual(rendered):
+    manual = (ROOT / "docs/deployment.md").read_text()
+    assert set(re.findall(r"^\| `(Turnstile\w+)`", manual, re.MULTILINE)) == alerts(rendered).keys()
+
+
+def test_an_upgrade_that_reuses_values_gets_the_default_limits_of_newer_alerts():
+    newer = dict.fromkeys(["cutShare", "abortSeconds", "unreadySeconds", "escapedShare", "repairedShare"])
+    fresh, reused = (render({"monitoring": {"alerts": {"enabled": True} | own}}) for own in ({}, newer))
+    assert alerts(reused) == alerts(fresh)

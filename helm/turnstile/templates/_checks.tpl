@@ -38,6 +38,26 @@
 {{- if and .httpRoute.enabled (not .httpRoute.parentRefs) -}}
   {{- fail "An HTTPRoute needs a Gateway: set httpRoute.parentRefs." -}}
 {{- end -}}
+{{- $exposed := include "turnstile.exposedBy" $ -}}
+{{- $header := include "turnstile.ownerHeader" $ -}}
+{{- if and $header $exposed -}}
+  {{- if not .ownerHeaderSetBy -}}
+    {{- fail (printf "owner_header is %s, and a client's own %s would reach the server through %s, so any key holder could name any owner. Say who sets it: --set ownerHeaderSetBy=proxy if your proxy overwrites it on every request; --set ownerHeaderSetBy=clients if every client may act as any owner; or --set ownerHeaderSetBy=cluster if only callers inside the cluster do, and the HTTPRoute is to remove it." $header $header $exposed) -}}
+  {{- end -}}
+  {{- if and (eq .ownerHeaderSetBy "cluster") (ne $exposed "the HTTPRoute") -}}
+    {{- fail (printf "With ownerHeaderSetBy=cluster only an HTTPRoute can remove %s, and it would get in through %s. Expose the server by httpRoute alone, or have your proxy overwrite the header and --set ownerHeaderSetBy=proxy." $header (trimPrefix "the HTTPRoute, " $exposed)) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- if include "turnstile.tls" $ -}}
+  {{- $required := include "turnstile.flagValue" (dict "Values" . "flag" "--ssl-cert-reqs" "least" "--ssl-cert-") | int | eq 2 -}}
+  {{- if and $required (not (.tls).clientSecret) -}}
+    {{- fail "--ssl-cert-reqs 2 admits only clients with a certificate, and a kubelet's probes have none. Set tls.clientSecret to a Secret with a tls.crt and a tls.key that --ssl-ca-certs accepts." -}}
+  {{- end -}}
+{{- else if or (.tls).clientSecret (.tls).caConfigMap (.tls).hostname -}}
+  {{- fail "The values under tls are for a server that speaks TLS: give --ssl-certfile in extraArgs, or set tls.enabled if it is in a --config file." -}}
+{{- end -}}
+
 {{- if and (has "--disable-log-stats" $flags) (or .autoscaling.enabled .monitoring.alerts.enabled) -}}
   {{- fail "--disable-log-stats turns off the metrics that autoscaling and the alerts read." -}}
 {{- end -}}

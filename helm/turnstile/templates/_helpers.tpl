@@ -22,6 +22,23 @@ labels:
   {{- include "turnstile.labels" . | nindent 2 }}
 {{- end -}}
 
+{{- define "turnstile.image" -}}
+"{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+{{- end -}}
+
+{{/* With a name of its own, so that the server's Service, budget and Deployment do not select the test's pod. */}}
+{{- define "turnstile.check.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}-check
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{/* A Service's name may have 63 characters. The hash keeps apart two releases that begin alike. */}}
+{{- define "turnstile.headless.name" -}}
+{{- $name := include "turnstile.name" . -}}
+{{- gt (len $name) 54 | ternary (printf "%s-%s" (trunc 45 $name) (sha256sum $name | trunc 8)) $name -}}
+-headless
+{{- end -}}
+
 {{/* This release's series, as a ServiceMonitor labels them. */}}
 {{- define "turnstile.series" -}}
 namespace="{{ .Release.Namespace }}", job="{{ include "turnstile.name" . }}"

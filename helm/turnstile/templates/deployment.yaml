@@ -10,6 +10,10 @@ metadata:
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int .Values.replicaCount }}
+  {{- else }}
+  {{- with include "turnstile.keptReplicas" . }}
+  replicas: {{ . }}
+  {{- end }}
   {{- end }}
   progressDeadlineSeconds: {{ add .Values.startupSeconds (include "turnstile.graceSeconds" .) 600 }}
   strategy:
@@ -45,7 +49,7 @@ spec:
       {{- end }}
       containers:
         - name: turnstile
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          image: {{ include "turnstile.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [turnstile, serve]
           args:
@@ -98,7 +102,12 @@ spec:
                   name: {{ quote . }}
                   key: {{ quote $.Values.huggingFaceToken.key }}
             {{- end }}
-            {{- range $variable, $value := merge (dict) .Values.env (dict "HOME" "/home/vllm") }}
+            {{- $defaults := dict "HOME" "/home/vllm" }}
+            {{- if and (include "turnstile.accelerated" .) (not (include "turnstile.setting" (dict "Values" .Values "name" "cpu_fallback"))) }}
+            {{- /* Not in the settings file, where an image from before this setting would refuse it. */}}
+            {{- $_ := set $defaults "TURNSTILE_CPU_FALLBACK" "false" }}
+            {{- end }}
+            {{- range $variable, $value := merge (dict) .Values.env $defaults }}
             - name: {{ quote $variable }}
               value: {{ include "turnstile.word" $value }}
             {{- end }}
@@ -109,19 +118,20 @@ spec:
           ports:
             - name: http
               containerPort: {{ int .Values.port }}
-          # Stock vLLM has no /ready, so a pod in which the plugin did not load never gets traffic.
+          # Stock vLLM has no /live, so a pod in which the plugin did not load never gets traffic.
+          # With /ready, an engine that was paused or put to sleep as soon as it was up would be restarted.
           startupProbe:
-            httpGet: {path: /ready, port: http}
+            {{- include "turnstile.probe" (list . "/live") | nindent 12 }}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: {{ div (add .Values.startupSeconds 4) 5 }}
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            {{- include "turnstile.probe" (list . "/ready") | nindent 12 }}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 2
           livenessProbe:
-            httpGet: {path: /live, port: http}
+            {{- include "turnstile.probe" (list . "/live") | nindent 12 }}
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
@@ -147,6 +157,9 @@ spec:
             - {name: shm, mountPath: /dev/shm}
             {{- if not $shared }}
             - {name: store, mountPath: /var/lib/turnstile}
+            {{- end }}
+            {{- if (.Values.tls).clientSecret }}
+            - {name: client-certificate, mountPath: /etc/turnstile-client, readOnly: true}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
@@ -174,6 +187,11 @@ spec:
         - name: store
           persistentVolumeClaim:
             claimName: {{ .Values.store.sqlite.existingClaim | default (printf "%s-store" $name) | quote }}
+        {{- end }}
+        {{- with (.Values.tls).clientSecret }}
+        - name: client-certificate
+          secret:
+            secretName: {{ quote . }}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

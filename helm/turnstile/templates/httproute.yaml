@@ -17,6 +17,12 @@ spec:
   rules:
     - matches:
         - path: {type: PathPrefix, value: /v1} # vLLM asks for no key on /metrics, /invocations and others.
+      {{- if and (eq (toString .Values.ownerHeaderSetBy) "cluster") (include "turnstile.ownerHeader" .) }}
+      filters:
+        - type: RequestHeaderModifier
+          requestHeaderModifier:
+            remove: [{{ include "turnstile.ownerHeader" . | quote }}]
+      {{- end }}
       backendRefs:
         - name: {{ include "turnstile.name" . }}
           port: {{ int .Values.service.port }}
@@ -27,4 +33,18 @@ spec:
       sessionPersistence:
         {{- toYaml . | nindent 8 }}
       {{- end }}
+{{- with (.Values.tls).caConfigMap }}
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: BackendTLSPolicy
+metadata:
+  {{- include "turnstile.metadata" $ | nindent 2 }}
+spec:
+  targetRefs:
+    - {group: "", kind: Service, name: {{ include "turnstile.name" $ }}}
+  validation:
+    hostname: {{ include "turnstile.tlsHostname" $ | quote }}
+    caCertificateRefs:
+      - {group: "", kind: ConfigMap, name: {{ quote . }}}
+{{- end }}
 {{- end }}

@@ -3,7 +3,8 @@ apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
   {{- include "turnstile.metadata" . | nindent 2 }}
-  {{- with .Values.ingress.annotations }}
+  {{- $tls := include "turnstile.tls" . | empty | ternary dict (dict "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS") }}
+  {{- with merge (dict) (.Values.ingress.annotations | default dict) $tls }}
   annotations:
     {{- toYaml . | nindent 4 }}
   {{- end }}

@@ -12,8 +12,15 @@ spec:
     - ports:
         - port: {{ int .Values.port }}
       from:
+        {{- with .Values.networkPolicy.from }}
+        {{- toYaml . | nindent 8 }}
+        - podSelector:
+            matchLabels:
+              {{- include "turnstile.check.selector" $ | nindent 14 }}
+        {{- else }}
         {{- /* An empty list would admit everyone. */}}
-        {{- .Values.networkPolicy.from | default (list (dict "podSelector" dict)) | toYaml | nindent 8 }}
+        - podSelector: {}
+        {{- end }}
   {{- with .Values.networkPolicy.egress }}
   egress:
     - ports:

@@ -3,6 +3,10 @@ apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
   {{- include "turnstile.metadata" . | nindent 2 }}
+  {{- if include "turnstile.keptReplicas" . }}
+  annotations:
+    turnstile/replicas-kept: "true" # Tells the next upgrade that this revision states the Deployment's replicas.
+  {{- end }}
 spec:
   scaleTargetRef:
     name: {{ include "turnstile.name" . }}

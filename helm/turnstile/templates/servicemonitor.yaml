@@ -14,4 +14,20 @@ spec:
     - port: http
       path: /metrics
       interval: {{ .Values.monitoring.serviceMonitor.interval }}
+      {{- if include "turnstile.tls" . }}
+      scheme: https
+      tlsConfig:
+        {{- with (.Values.tls).caConfigMap }}
+        serverName: {{ include "turnstile.tlsHostname" $ | quote }}
+        ca:
+          configMap: {name: {{ quote . }}, key: ca.crt}
+        {{- else }}
+        insecureSkipVerify: true # Prometheus asks for a pod's address, which no certificate names.
+        {{- end }}
+        {{- with (.Values.tls).clientSecret }}
+        cert:
+          secret: {name: {{ quote . }}, key: tls.crt}
+        keySecret: {name: {{ quote . }}, key: tls.key}
+        {{- end }}
+      {{- end }}
 {{- end }}
