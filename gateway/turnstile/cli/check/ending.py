@@ -70,6 +70,8 @@ async def _replies(subject: Subject) -> AsyncIterator[Reply]:
             if reply := await _unless_refused(subject, [_QUESTION], max_time=subject.left / 2, **fields):
                 subject.brevity = fields
                 yield reply
+                # It did not help, and may make the parser take a thought for the answer.
+                subject.brevity = {}
                 break
     answered = [_QUESTION, assistant("The capital of France is Paris.")]
     going_on = {"continue_final_message": True, "add_generation_prompt": False}

@@ -26,6 +26,7 @@ class Engine(Enum):
     FREED = "freed"
     HELD = "held"
     NO_METRICS = "vLLM's /metrics does not answer here"
+    NO_PROMPT = "the prompt's ids, by which the request is found in the metrics, had not arrived"
     SHARED = "the metrics also count other requests, or are another replica's"
 
 
@@ -72,7 +73,9 @@ async def after_abort(subject: Subject, before: Gauges | None, reply: Reply, sec
     """Whether the engine lets go of `reply` within that time."""
     if before is None:
         return Engine.NO_METRICS
-    if before.running or not reply.prompt:
+    if not reply.prompt:
+        return Engine.NO_PROMPT
+    if before.running:
         return Engine.SHARED
     expected, until = before.prompt_tokens + len(reply.prompt), monotonic() + seconds
     while True:

@@ -124,6 +124,8 @@ def _fault(reply: Reply, cut: _Cut) -> str | None:
     shown, ids = _shown(reply, cut), reply.ids
     if cut.stop in shown:
         return f"the reply was {quoted(shown)}, which holds it"
+    if ids and len(ids) != reply.tokens:
+        return f"the reply had {len(ids)} token ids, and a usage of {reply.tokens}"
     if not (ids and cut.ids) or any(one != other for one, other in zip(ids, cut.ids, strict=False)):
         return None  # The model said something else this time.
     if len(ids) < len(cut.ids) and reply.finish_reason != "stop":
@@ -132,8 +134,6 @@ def _fault(reply: Reply, cut: _Cut) -> str | None:
         return f"the reply was {quoted(shown)} and not {quoted(cut.before)}"
     if not _is_exact(reply, cut):
         return f"the reply ended with {reply.ending}"
-    if len(ids) > len(cut.ids) or reply.tokens != len(ids):
-        return (
-            f"the reply had {len(ids)} tokens and a usage of {reply.tokens}, where {len(cut.ids)} complete it"
-        )
+    if len(ids) > len(cut.ids):
+        return f"the reply ran to {len(ids)} tokens, though {len(cut.ids)} complete it"
     return None
