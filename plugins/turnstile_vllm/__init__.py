@@ -9,6 +9,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 
@@ -18,14 +19,11 @@ class Plugin:
 
     def attach_router(self, app: Any) -> None:
         with stopping_the_start():
-            from turnstile.launch import check_environment
-
-            check_environment()  # First, because the wrong vLLM may lack what the rest imports.
+            _check_vllm()
             from turnstile.api.install import install
-            from turnstile_vllm import counting, hooks
+            from turnstile_vllm import counting
             from turnstile_vllm.validation import quicken_validation
 
-            hooks.check()
             app.include_router(counting.router)
             quicken_validation(app)
             install(app)
@@ -46,11 +44,25 @@ def preflight() -> None:
             check_environment()
             if "vllm.entrypoints.common.cli_args" in sys.modules:  # Not a worker, or vLLM's offline API.
                 _check_platform()
+                _check_vllm()
                 from turnstile_vllm import hooks
                 from turnstile_vllm.command import Command
 
-                hooks.check()
                 hooks.install(Command())
+
+
+@cache
+def _check_vllm() -> None:
+    """Each step imports only what the one before has found to be there."""
+    from turnstile.launch import check_environment
+
+    check_environment()
+    from turnstile_vllm import fit, names
+
+    fit.require(fit.faults(names.SERVER))
+    from turnstile_vllm import hooks
+
+    hooks.check()
 
 
 def _check_platform() -> None:

@@ -42,6 +42,8 @@ class Chats:
         create: Callable[..., Awaitable[Any]],
         request: ChatCompletionRequest,
         raw_request: Request,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if turn.session:
             try:
@@ -49,7 +51,7 @@ class Chats:
             except Refusal:
                 await self._gateway.engine.reject(request.kv_transfer_params, raw_request.headers)
                 raise
-        return await create(request, raw_request)
+        return await create(request, raw_request, *args, **kwargs)
 
     def _add_history(self, turn: Turn, request: ChatCompletionRequest) -> None:
         if request.echo:
@@ -68,10 +70,12 @@ class Chats:
             resumes = turn.continuation is not None  # Then the reply's text follows a generation prompt.
             request.continue_final_message, request.add_generation_prompt = not resumes, resumes
 
-    def error_response(self, respond: Callable[..., ErrorResponse], error: Exception) -> ErrorResponse:
-        if isinstance(error, Refusal):
-            raise error
-        return respond(error)
+    def error_response(
+        self, respond: Callable[..., ErrorResponse], message: str | Exception, *args: Any, **kwargs: Any
+    ) -> ErrorResponse:
+        if isinstance(message, Refusal):
+            raise message
+        return respond(message, *args, **kwargs)
 
     async def complete(
         self,

@@ -6,7 +6,8 @@ of the ids is cut at the same place.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from functools import partial
+from itertools import takewhile, zip_longest
 from json import JSONDecodeError
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,6 +23,7 @@ from turnstile.stops.matcher import Matcher
 from turnstile.stops.reply import Reply
 from turnstile.stops.spec import Stops
 from turnstile_vllm.reasoning import Thoughts
+from turnstile_vllm.releases import parse_harmony
 
 
 def harmony_thoughts(turn: Turn, parser_arguments: dict[str, Any] | None) -> Thoughts | None:
@@ -74,11 +76,12 @@ class Harmony:
     def process_chunk(
         self, turn: Turn, process: Callable[..., ChunkResult], parser: HarmonyParser, ids: Any
     ) -> ChunkResult:
-        result = process(parser, ids)
-        if turn.options.stops and turn.choices:
-            if parser not in self._editors:
-                self._editors[parser] = _Editor(turn.choices[-1].reply)
-            result.segments = list(self._editors[parser].edit(result.segments, ids))
+        if not (turn.options.stops and turn.choices):
+            return process(parser, ids)
+        if parser not in self._editors:
+            self._editors[parser] = _Editor(turn.choices[-1].reply)
+        result, sources = parse_harmony(partial(process, parser), ids)
+        result.segments = list(self._editors[parser].edit(result.segments, sources))
         return result
 
     def flush(self, flush: Callable[..., list[Segment]], parser: HarmonyParser) -> list[Segment]:
@@ -105,12 +108,12 @@ class _Editor:
         self._stopped = False
 
     def edit(self, segments: Sequence[Segment], ids: Sequence[int] = ()) -> Iterator[Segment]:
-        for segment in segments:
+        """`ids` has the token behind each segment, unless they are a flush's."""
+        for segment, token in zip_longest(segments, ids):
             self._unarmed -= 1
             if segment.completed_message:
                 yield from self._complete(segment.completed_message)
             elif segment.delta and _is_read(segment.channel, self._plan.stops):
-                token = None if segment.token_index is None else ids[segment.token_index]
                 segment = segment._replace(delta=self._show(token, segment.delta))
             yield segment
 

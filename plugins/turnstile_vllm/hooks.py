@@ -2,6 +2,7 @@
 
 vLLM's contract with a plugin covers only routes and app state, so each row says what has no public way.
 `check` and `install` read the same table: a start with a part missing fails here, by that part's name.
+Every other name of vLLM's that we use, public or not, is in `names.py`, which is derived from the source.
 
 A handler takes the place of its target, and is given the original before the target's own arguments. If
 its first parameter is `turn`, it runs only for a request that intake has made a turn of, and is given
@@ -9,15 +10,15 @@ that turn. Any other request goes straight to the original, unless the parameter
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import update_wrapper
 from pkgutil import resolve_name
 from types import MethodType
 from typing import Any
 
-from turnstile.errors import StartError
 from turnstile.inflight.turn import Turn, current_turn
+from turnstile_vllm import fit
 from turnstile_vllm.admission import Admission
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.chats import Chats
@@ -238,19 +239,27 @@ HOOKS = (
 
 
 def check(*instances: object) -> None:
-    """Raises `StartError` for a part that is missing. Attributes are looked for on `instances`."""
+    """Raises `StartError` for any of `faults`."""
+    fit.require(faults(*instances))
+
+
+def faults(*instances: object) -> Iterator[str]:
+    """The parts that are missing or have changed. Attributes are looked for on `instances`."""
     for hook in HOOKS:
         try:
             target = resolve_name(hook.target)
         except (ImportError, AttributeError):
-            raise StartError(f"This vLLM has no {hook.target}, which Turnstile hooks into.") from None
+            yield f"there is no {hook.target}"
+            continue
         for name in hook.reads.split():
             if isinstance(target, type):
                 present = all(hasattr(one, name) for one in instances if isinstance(one, target))
             else:
                 present = name in inspect.signature(target).parameters
             if not present:
-                raise StartError(f"In this vLLM, {hook.target} has no `{name}`, which Turnstile needs.")
+                yield f"{hook.target} has no `{name}`"
+        if hook.handler and not fit.stands_in(hook.handler, target):
+            yield f"{hook.target} has parameters that {hook.handler.__qualname__} does not take"
 
 
 def install(*parts: object, on: Sequence[object] = ()) -> None:

@@ -1,0 +1,19 @@
+"""`python -m turnstile_vllm` lists all that the start-up check finds wrong with the installed vLLM."""
+
+import sys
+from importlib.metadata import version
+
+from turnstile_vllm import fit, names, releases
+
+faults = list(fit.faults(names.SERVER))
+try:
+    from turnstile_vllm import hooks
+
+    faults += hooks.faults()
+except ImportError as error:
+    faults.append(f"the hooks cannot be checked until this is mended: {error}")
+if releases.HAS_CPU_RUNNER:
+    faults += [f"{fault} (for the CPU plugin)" for fault in fit.faults(names.CPU)]
+
+print(f"vLLM {version('vllm')} {'fails' if faults else 'passes'} the start-up check.", *faults, sep="\n  ")
+sys.exit(bool(faults))
