@@ -10,9 +10,14 @@ BIN := .venv/bin
 APART := tests/ops/test_pods.py tests/engine/test_api_processes.py tests/engine/test_engine_failure.py \
 	tests/cpu tests/ops/test_database.py tests/ops/test_chart.py tests/ops/test_image.py tests/test_install.py \
 	tests/engine/test_harmony.py tests/engine/test_images.py tests/engine/test_mistral.py \
-	tests/engine/test_drain.py tests/engine/test_plain_streams.py tests/unit
+	tests/engine/test_drain.py tests/engine/test_trainers.py \
+	tests/engine/test_plain_streams.py tests/unit
 
-.PHONY: install serve test test-apart test-rest lint bench lock
+# What is tried on other releases of vLLM: each job on each API, and all that differs between releases.
+VITAL := tests/test_install.py $(addprefix tests/engine/test_,hooks.py stops.py end_of_turn.py aborts.py \
+	history.py conversations.py responses.py harmony.py)
+
+.PHONY: install serve test test-apart test-rest test-shapes try-vllm lint bench lock names
 
 install: .venv/.installed
 
@@ -33,7 +38,18 @@ test-apart: install
 	log=$$(mktemp); $(BIN)/pytest $(APART) >$$log 2>&1; status=$$?; echo; cat $$log; rm $$log; exit $$status
 
 test-rest: install
-	$(BIN)/pytest $(addprefix --ignore=,$(APART))
+	$(BIN)/pytest $(addprefix --ignore=,$(APART) tests/shapes)
+
+# Engines under stress. Each needs a server of its own, for which `make test` has no time.
+test-shapes: install
+	$(BIN)/pytest tests/shapes
+
+try-vllm: | $(UV)
+	$(if $(VERSION),,$(error Name a release of vLLM, as in: make try-vllm VERSION=0.36.0))
+	.ci/try-vllm $(VERSION) $(PYTHON) $(or $(TESTS),$(VITAL))
+
+names: install
+	$(BIN)/python -m tests.support.vllm_names
 
 lint: install
 	$(BIN)/ruff check .
