@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.apis import CHATS, PATHS
+from tests.support.otlp import Trace, receiving
 
 
 @pytest.fixture(params=PATHS)
@@ -16,3 +17,14 @@ def chat_api(request):
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
 def stream(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def receiver():
+    with receiving() as started:
+        yield started
+
+
+@pytest.fixture
+def trace(receiver):
+    return Trace(receiver)

@@ -1,20 +1,26 @@
-"""Turns that end in unusual ways, side by side with stock vLLM where it has an answer."""
+"""Turns that end in unusual ways, side by side with stock vLLM where it has an answer.
+
+The last test ends our server.
+"""
 
 import json
 import re
+import signal
 from uuid import uuid4
 
 import pytest
 
-from tests.support.apis import PATHS, ask, assistant, ended, events_of, post, request_body, user
+from tests.support.apis import PATHS, ask, ask_later, assistant, ended, events_of, post, request_body, user
 from tests.support.checkpoint import prompt_ids, tokenizer
 from tests.support.inside import POISON
-from tests.support.live import Running
+from tests.support.live import ENDLESS, Running, hanging_up, live
+from tests.support.loops import TASK, steps
+from tests.support.otlp import LATENCY, Trace
 from tests.support.processes import eventually
 from tests.support.prompts import END, SAMPLED, next_turn, prompt_for
 from tests.support.script import ids, say
 from tests.support.server import KEY, NAME
-from tests.support.sockets import raw_request
+from tests.support.sockets import raw_request, read_response
 from tests.support.stock import side_by_side
 from tests.support.trajectories import Trajectory, sampled_in
 
@@ -38,14 +44,20 @@ CALLS = {
 }
 
 
+def is_idle(server):
+    return not server.http.get("/v1/requests").json()["data"]
+
+
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
+def servers(tmp_path_factory, receiver):
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", "qwen3_xml"]
-    flags += ["--kv-transfer-config", json.dumps(CONNECTOR)]
+    flags += ["--kv-transfer-config", json.dumps(CONNECTOR), *receiver.flags]
     variables = {"VLLM_SERVER_DEV_MODE": 1, "TURNSTILE_ESCAPE_CONTROL_TOKENS": "none"}
+    variables |= {"TURNSTILE_STALL_TIME": "2s", "TURNSTILE_DRAIN_TIME": "1s", **receiver.variables}
     with side_by_side(tmp_path_factory, *flags, **variables) as started:
         yield started
-        eventually(lambda: not started[0].http.get("/v1/requests").json()["data"])
+        if started[0].process.poll() is None:
+            eventually(lambda: is_idle(started[0]))
         assert not re.search("neither a commit|with no ending|A task failed", started[0].log)
 
 
@@ -354,3 +366,180 @@ def test_a_streamed_or_background_response_gives_the_cause_that_stock_gives_unst
 def test_a_failure_in_the_engine_is_not_blamed_on_the_caller(server):
     answer = ask(server, "responses", say("A", POISON), stream=True)
     assert (answer.error["code"], answer.finish) == ("server_error", None)
+
+
+# Spans
+
+TOKENS = "gen_ai.usage.completion_tokens"
+
+
+def causes(spans):
+    return [span["turnstile.cause"] for span in spans]
+
+
+def test_a_span_is_stocks_with_the_cause_and_the_policy_added(servers, receiver, api, stream):
+    found = []
+    for server in servers:
+        trace = Trace(receiver)
+        post(server, api, say(), stream=stream, max_tokens=3, headers=trace.headers).raise_for_status()
+        found += trace.spans(server)
+    ours, stock = found
+    policy = {} if api == "completions" else {"history.stop_words": "template", "history.tokens": "canonical"}
+    name = "chat.completions" if api == "chat" else api
+    assert ours.below("turnstile.") == {"api": name, "cause": "length", "choice": 0, **policy}
+    assert {name for name in ours.attributes if not name.startswith("turnstile.")} == set(stock.attributes)
+    assert ours.below("gen_ai.usage.") == stock.below("gen_ai.usage.")
+
+
+@pytest.mark.parametrize(
+    ("cause", "pieces", "how", "fields"),
+    [
+        ("end_of_turn", ["A", "<|endoftext|>"], {}, {}),
+        ("stop", ["A secret"], {}, {"stop": "secret"}),
+        ("deadline", [], {"step_ms": 20}, {"max_time": 0.2}),
+        ("repetition_detected", [" Again and again."], {"cycle": 1, "burst": 64, "step_ms": 10}, {}),
+    ],
+)
+def test_a_span_says_why_its_reply_ended(ours, trace, api, cause, pieces, how, fields):
+    answer = ask(ours, api, say(*pieces, **how), max_tokens=ENDLESS, headers=trace.headers, **fields)
+    (span,) = trace.spans(ours)
+    assert (span["turnstile.cause"], span[TOKENS]) == (cause, answer.tokens)
+    assert "secret" not in str(span.attributes)
+
+
+def test_a_cancel_is_in_the_callers_trace_and_in_the_log_by_the_callers_id(ours, trace, api, stream):
+    running = Running(ours, api, stream=stream, headers=trace.headers)
+    prompt = running.entry(tokens=2)["prompt_tokens"]
+    answer = running.cancel()
+    (span,) = trace.spans(ours)
+    assert (span["turnstile.cause"], span[TOKENS]) == ("cancelled", answer.tokens)
+    assert span[f"{LATENCY}time_in_model_decode"] > 0
+    counts = f"prompt_tokens={prompt} generated_tokens={answer.tokens}"
+    assert f"request {answer.id!r}: cause=cancelled {counts} x_request_id={running.name!r}\n" in ours.log
+
+
+def test_the_callers_id_is_quoted_and_bounded_in_the_log(ours):
+    name = "it's\tlong" * 100
+    answer = ask(ours, "responses", say(step_ms=20), max_time=0.05, headers={"X-Request-Id": name})
+    assert re.search(f"{answer.id}.* x_request_id=(.*)", ours.log)[1] == repr(name[:200])
+
+
+def test_a_hang_up_gets_a_span(ours, trace, api, stream):
+    with hanging_up(ours, api, say(step_ms=20), stream=stream, headers=trace.headers):
+        pass
+    (span,) = trace.spans(ours)
+    assert (span["turnstile.cause"], span["turnstile.discarded"]) == ("disconnect", "disconnect")
+    assert span[TOKENS] >= 2
+
+
+def test_so_does_one_whose_turn_is_kept(ours, trace, conversation):
+    fields = {"conversation": conversation, "on_disconnect": "keep"}
+    with hanging_up(ours, "chat", say(step_ms=20), headers=trace.headers, **fields):
+        pass
+    (span,) = trace.spans(ours)
+    assert (span["turnstile.cause"], "turnstile.discarded" in span.attributes) == ("disconnect", False)
+
+
+def test_so_does_one_that_comes_before_the_engine_has_the_request(ours, receiver, chat_api):
+    def hang_up_at_once():
+        trace, body = Trace(receiver), request_body(chat_api, say(), messages=[user("word " * 5000)])
+        with raw_request(ours, PATHS[chat_api], body, headers=trace.headers):
+            pass
+        (span,) = trace.spans(ours)
+        return "turnstile.choice" not in span.attributes and span
+
+    span = eventually(hang_up_at_once)  # It is a race, which the hang-up nearly always wins.
+    assert (span["turnstile.cause"], span.below(LATENCY)) == ("disconnect", {})
+
+
+def test_so_does_a_reader_that_stalls(ours, trace):
+    body = request_body("chat", script := say(step_ms=3), stream=True, max_tokens=ENDLESS)
+    with raw_request(ours, PATHS["chat"], body, headers=trace.headers, receive_buffer=1024) as connection:
+        ours.emitted(script)
+        read_response(connection)
+    assert causes(trace.spans(ours)) == ["stalled"]
+
+
+@pytest.mark.parametrize("path", ABORTS)
+def test_so_does_an_abort_that_vllm_made(ours, trace, path):
+    aborted(ours, path, "chat", headers=trace.headers)
+    assert causes(trace.spans(ours)) == ["abort"]
+
+
+@pytest.mark.parametrize("cause", ["cancelled", "abort"])
+def test_a_request_that_never_left_the_queue_has_no_latency_but_its_whole(ours, trace, cause):
+    ours.http.post("/pause?mode=keep").raise_for_status()
+    running = Running(ours, headers=trace.headers)
+    running.entry(tokens=0)
+    ours.http.post("/pause?mode=abort" if cause == "abort" else f"/v1/requests/{running.name}/cancel")
+    running.answer.result()
+    ours.http.post("/resume").raise_for_status()
+    (span,) = trace.spans(ours)
+    assert (span["turnstile.cause"], span[TOKENS], list(span.below(LATENCY))) == (cause, 0, ["e2e"])
+
+
+def test_a_failure_gets_a_span_whether_or_not_it_reached_the_engine(ours, receiver, api, stream):
+    refused, rejected = Trace(receiver), Trace(receiver)
+    assert post(ours, api, say(), stream=stream, model="another", headers=refused.headers).status_code == 404
+    ours.http.post("/pause?mode=abort").raise_for_status()
+    post(ours, api, say(), stream=stream, headers=rejected.headers)
+    ours.http.post("/resume").raise_for_status()
+    assert causes(refused.spans(ours) + rejected.spans(ours)) == ["error", "error"]
+
+
+def test_each_choice_has_one_span_with_its_own_cause_and_end(ours, trace):
+    script, headers = say(say_1=ids("A", END), step_ms=20), trace.headers | {"X-Request-Id": "three"}
+    answer = ask_later(ours, "chat", script, n=3, max_tokens=ENDLESS, headers=headers)
+    eventually(lambda: (live(ours, "three") or {}).get("generated_tokens", 0) > 12)
+    ours.http.post("/v1/requests/three/cancel").raise_for_status()
+    answer.result()
+    first, second, third = sorted(trace.spans(ours), key=lambda span: span["turnstile.choice"])
+    assert causes([first, second, third]) == ["cancelled", "end_of_turn", "cancelled"]
+    assert second.seconds < first.seconds
+
+
+def test_a_background_response_stays_in_the_trace_of_the_request_that_began_it(ours, trace):
+    fields = {"background": True, "max_tokens": ENDLESS, "headers": trace.headers}
+    started = post(ours, "responses", script := say(step_ms=20), **fields).json()["id"]
+    ours.given(script)
+    ours.openai().responses.cancel(started)
+    assert causes(trace.spans(ours)) == ["cancelled"]
+
+
+def test_a_request_that_is_no_turn_keeps_vllms_span_and_a_count_gets_none(ours, trace):
+    ours.http.post("/tokenize", json={"messages": [user("Q")]}, headers=trace.headers).raise_for_status()
+    body = {"model": NAME, "token_ids": ids("Hello"), "sampling_params": {"max_tokens": 2}}
+    ours.http.post("/inference/v1/generate", json=body, headers=trace.headers).raise_for_status()
+    (span,) = trace.spans(ours)
+    assert (span[TOKENS], span.below("turnstile.")) == (2, {})
+
+
+def test_a_span_and_the_log_say_what_the_prompt_left_out(ours, trace, chat_api):
+    name = uuid4().hex
+    messages = [user("Q"), assistant("Never sampled"), user("R"), assistant("Nor this"), TASK]
+    fields = {"truncation": "auto", "history": SAMPLED, "headers": trace.headers | {"X-Request-Id": name}}
+    told = post(ours, chat_api, say(END), messages=messages + steps(chat_api), **fields).headers
+    (span,) = trace.spans(ours)
+    assert span.below("turnstile.history.") == {
+        "stop_words": "template",
+        "tokens": "sampled",
+        "fallback": told["Turnstile-History-Fallback"],
+    }
+    dropped = span.below("turnstile.dropped_")
+    assert dropped == {"turns": 2, "steps": int(told["Turnstile-Dropped-Steps"])}
+    assert dropped["steps"] > 0
+    for line in ("History fell back in request", "Truncated request"):
+        assert re.search(f"{line} .* x_request_id='{name}'", ours.log)
+
+
+def test_sigterm_ends_a_paused_server_and_what_it_held_has_its_spans(ours, trace):
+    eventually(lambda: is_idle(ours))
+    held = [Running(ours, api, stream=True, headers=trace.headers) for api in PATHS]
+    for running in held:
+        running.entry()
+    ours.http.post("/pause?mode=keep").raise_for_status()
+    ours.process.send_signal(signal.SIGTERM)
+    for api, running in zip(PATHS, held, strict=True):
+        assert (running.answer.result().finish, running.answer.result().stop) == ended(api, "shutdown")
+    assert ours.process.wait(60) == 0
+    assert causes(trace.spans(ours)) == ["shutdown"] * len(PATHS)
