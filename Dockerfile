@@ -14,6 +14,7 @@ RUN uv build --wheel \
     && uv pip install --python "$(command -v python3)" --overrides overrides.txt dist/*.whl
 
 # On a base image with another vLLM it is the build that fails, and not the first pod.
+ARG TURNSTILE_ALLOW_UNTESTED_VLLM=false
 RUN python3 -c 'from turnstile.launch import check_environment; check_environment()'
 
 # The base image's own unprivileged user. PyTorch needs USER where a platform picks an id with no passwd entry.

@@ -9,7 +9,7 @@ BIN := .venv/bin
 # memory come first, when the rest has the fewest servers up.
 APART := tests/ops/test_pods.py tests/engine/test_api_processes.py tests/engine/test_engine_failure.py \
 	tests/cpu tests/ops/test_database.py tests/ops/test_chart.py tests/ops/test_image.py tests/test_install.py \
-	tests/engine/test_harmony.py tests/engine/test_images.py tests/engine/test_mistral.py \
+	tests/test_names.py tests/engine/test_harmony.py tests/engine/test_images.py tests/engine/test_mistral.py \
 	tests/engine/test_drain.py tests/engine/test_trainers.py \
 	tests/engine/test_plain_streams.py tests/unit
 

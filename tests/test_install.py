@@ -116,5 +116,5 @@ def test_installing_it_beside_vllm_changes_none_of_vllms_packages(distribution):
 
 def test_it_accepts_every_release_of_its_vllm_series_and_no_other(distribution):
     (vllm,) = (one.specifier for one in requirements(distribution) if one.name == "vllm")
-    versions = ["0.34.9", "0.35.0", "0.35.0+cpu", "0.35.7", "0.36.0"]
+    versions = ["0.32.9", "0.33.0", "0.34.9", "0.35.0", "0.35.0+cpu", "0.35.7", "0.36.0"]
     assert list(vllm.filter(versions)) == versions[1:-1]

@@ -6,7 +6,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from tests.support.server import ROOT
 from turnstile.errors import StartError
-from turnstile_vllm import hooks
+from turnstile_vllm import fit, hooks, names, releases
 
 
 def test_a_parameter_that_has_gone_stops_the_start(monkeypatch):
@@ -18,6 +18,73 @@ def test_a_parameter_that_has_gone_stops_the_start(monkeypatch):
 def test_so_does_an_attribute():
     with pytest.raises(StartError, match="State has no `online_renderer`"):
         hooks.check(State())
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda self, timeout, force: None,
+        lambda self, timeout, *, force=False: None,
+        lambda self, force=False, timeout=None: None,
+    ],
+    ids=["added", "added by keyword", "moved"],
+)
+def test_so_does_a_parameter_that_the_handler_would_not_take(monkeypatch, changed):
+    monkeypatch.setattr(AsyncLLM, "shutdown", changed)
+    with pytest.raises(StartError, match=r"shutdown has parameters that Lifecycle\.shutdown does not take"):
+        hooks.check()
+
+
+class Base:
+    declared: int
+
+    def __init__(self, size):
+        self.assigned = size
+
+    def method(self, first, *, flag=False):
+        return self.only_read
+
+    @staticmethod
+    def static(first):
+        pass
+
+
+class Derived(Base):
+    pass
+
+
+def function(state):
+    state.server = None
+
+
+@pytest.mark.parametrize(
+    ("owner", "present", "missing"),
+    [
+        ("Derived", "declared assigned method", "only_read size"),
+        (
+            "Derived",
+            "method(_) method(first,flag) method(*)",
+            "method() method(_,_) method(_,other) method(*,other)",
+        ),
+        ("Derived", "static(_)", "static() static(_,_)"),
+        ("function", "server", "state"),
+    ],
+)
+def test_names_and_calls_are_checked_without_an_instance(monkeypatch, owner, present, missing):
+    monkeypatch.setattr(fit, owner, globals()[owner], raising=False)
+    assert list(fit.faults(f"{fit.__name__}:{owner} {present}")) == []
+    assert len(list(fit.faults(f"{fit.__name__}:{owner} {missing}"))) == len(missing.split())
+
+
+def test_every_fault_is_counted_and_the_first_are_named():
+    faults = fit.faults("vllm.gone a\nvllm:Gone a\nvllm envs a b c d e")
+    with pytest.raises(StartError, match=r"no vllm\.gone; there is no vllm:Gone; .*vllm:c; and 2 more\.$"):
+        fit.require(faults)
+
+
+def test_the_names_excused_on_this_release_are_those_that_it_lacks(monkeypatch):
+    monkeypatch.setattr(fit, "ABSENT", set())
+    assert set(fit.faults(names.SERVER)) == {f"there is no {name}" for name in releases.ABSENT}
 
 
 def test_only_the_table_reads_the_current_turn():

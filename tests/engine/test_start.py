@@ -1,12 +1,15 @@
 """A server never comes up without the gateway."""
 
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 
 from tests.support.processes import free_port
 from tests.support.server import BIN, environment
 from turnstile.cli.serve import plugins
+from turnstile.errors import StartError
+from turnstile.launch import check_environment
 
 TURNSTILE, VLLM = [BIN / "turnstile", "serve"], [BIN / "vllm", "serve"]
 
@@ -60,6 +63,49 @@ def test_a_missing_hook_stops_the_start(tmp_path):
     )
     assert "OutputProcessor.process_outputs" in last_words(
         tmp_path, [BIN / "python", tmp_path / "altered.py", "serve"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("release", "allowed", "refusal"),
+    [
+        ("0.32.9", "true", "needs version 0.33 to 0.35.$"),
+        ("0.33.0", "false", None),
+        ("0.34.1+cu130", "false", None),
+        ("0.35.1rc2.dev7+g1234abc", "false", None),
+        ("0.36.0rc1", "false", "unless TURNSTILE_ALLOW_UNTESTED_VLLM is true"),
+        ("0.330.0", "false", "unless TURNSTILE_ALLOW_UNTESTED_VLLM is true"),
+        ("0.36.0", "true", None),
+        ("1.0.0", "true", None),
+    ],
+)
+def test_a_newer_vllm_can_be_allowed_and_an_older_one_cannot(
+    tmp_path, monkeypatch, release, allowed, refusal
+):
+    install(tmp_path, "vllm", release)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("TURNSTILE_ALLOW_UNTESTED_VLLM", allowed)
+    with pytest.raises(StartError, match=refusal) if refusal else nullcontext():
+        check_environment()
+
+
+def test_an_allowed_vllm_must_still_have_every_name(tmp_path):
+    install(tmp_path, "vllm", "0.36.0")
+    (tmp_path / "altered.py").write_text(
+        "from vllm import envs\n"
+        "from vllm.entrypoints.cli.main import main\n"
+        "del envs.environment_variables['VLLM_API_KEY']\n"
+        "main()\n"
+    )
+    command = [BIN / "python", tmp_path / "altered.py", "serve"]
+    assert last_words(tmp_path, command, TURNSTILE_ALLOW_UNTESTED_VLLM="true") == (
+        "turnstile: This vLLM lacks what Turnstile needs: there is no vllm.envs:VLLM_API_KEY."
+    )
+
+
+def test_without_cpu_fallback_a_server_that_finds_no_gpu_does_not_start(tmp_path):
+    assert last_words(tmp_path, TURNSTILE, TURNSTILE_CPU_FALLBACK="false") == (
+        "turnstile: vLLM has found no accelerator, and the setting cpu_fallback is false."
     )
 
 

@@ -78,10 +78,17 @@ def test_the_steps_install_a_whole_gateway_and_leave_vllm_alone(image):
 
 
 def test_the_build_fails_on_another_vllm(image):
-    image.has_vllm("0.34.0")
+    image.has_vllm("0.32.0")
     done = image.run(steps("RUN")[-1])
     assert done.returncode
-    assert "vLLM 0.34.0 is not supported" in done.stderr
+    assert "vLLM 0.32.0 is not supported" in done.stderr
+
+
+def test_a_build_argument_allows_a_newer_vllm(image):
+    image.has_vllm("0.36.0")
+    (argument,) = (one for one in steps("ARG") if "UNTESTED" in one)
+    assert image.run(f"{argument} {steps('RUN')[-1]}").returncode
+    assert not image.run(f"{argument.replace('false', 'true')} {steps('RUN')[-1]}").returncode
 
 
 def test_the_base_image_is_the_vllm_that_the_tests_run_on():
