@@ -11,7 +11,6 @@ applies each abort a second time at its next step.
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -26,6 +25,7 @@ from turnstile.inflight.engine import Choice
 from turnstile.inflight.turn import Turn
 from turnstile.stops.endings import Cause, Ending
 from turnstile_vllm.closing import FindMarker
+from turnstile_vllm.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Rescue:
                 request_id=request.request_id + _SUFFIX,
                 prompt_token_ids=[*choice.prompt, *choice.reply.tokens],
                 sampling_params=_for_the_answer(_params(request), self._room(request, choice)),
-                data_parallel_rank=self._rank(request),
+                data_parallel_rank=self._rank(request, choice),
                 reasoning_ended=True,
             )
             await self._llm.engine_core.abort_requests_async([request.request_id])
@@ -107,11 +107,14 @@ class Rescue:
             turn.finish(choice, Ending(Cause.LOOP))
             self._gateway.engine.abort([choice], Cause.LOOP)
 
-    def _rank(self, request: EngineCoreRequest) -> int | None:
-        """Under data parallelism, only the engine that made the thought has it cached."""
-        client: Any = self._llm.engine_core
-        engine = getattr(client, "reqs_in_flight", {}).get(request.request_id)
-        return client.core_engines.index(engine) if engine else request.data_parallel_rank
+    def _rank(self, request: EngineCoreRequest, choice: Choice) -> int | None:
+        """Under data parallelism, only the engine that made the thought has it cached.
+
+        vLLM forgets which that was once it has ended the request itself. Its balancer reads the result as
+        a place among this process's engines.
+        """
+        ranks = Ranks(self._llm).all()
+        return ranks.index(choice.engine_rank) if choice.engine_rank in ranks else request.data_parallel_rank
 
     def as_one_request(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
         """`outputs`, with a sequel's under the old request's id, and without that request's late ones."""
