@@ -12,6 +12,7 @@ import pytest
 from tests.support.apis import CHATS, PATHS, ask, assistant, post, request_body, user
 from tests.support.episodes import Episode
 from tests.support.live import ENDLESS, Running
+from tests.support.processes import eventually
 from tests.support.prompts import END, EOS, SAMPLED, TOOLS, next_turn, prompt_for
 from tests.support.script import ids, say, spelled
 from tests.support.server import KEY, NAME, OTHER_KEY
@@ -95,7 +96,13 @@ def without_what_varies(value):
 )
 def test_a_reply_looks_as_it_does_unrecorded(server, trajectory, api, fields, stream):
     script = say(*HELLO, END, slope=SLOPE, burst=6)
-    recorded, plain = (ask(at, api, script, stream=stream, **fields).events for at in (trajectory, server))
+
+    def chunked_alike():
+        """The reply takes two steps, and vLLM joins their chunks if the first has not been sent yet."""
+        both = [ask(at, api, script, stream=stream, **fields).events for at in (trajectory, server)]
+        return len(both[0]) == len(both[1]) and both
+
+    recorded, plain = eventually(chunked_alike)
     assert without_what_varies(recorded) == without_what_varies(plain)
     assert trajectory.rollouts()[0]["logprobs"][-6:] == logprobs(6)
 
