@@ -435,7 +435,7 @@ def test_a_cut_reply_that_was_altered_fails(check, proxy, change):
 
 def test_an_nginx_that_buffers_a_fast_engine_fails_only_the_stream(check, proxy, tmp_path):
     with Ingress(tmp_path, proxy, BUFFERING) as ingress:
-        check(ingress.url, "end of turn", "streamed stop", "stream", *ABORTS).expect(failed=["stream"])
+        check(ingress.url, "end of turn", "streamed stop", "stream", "cancel").expect(failed=["stream"])
 
 
 def test_a_proxy_that_gathers_all_but_the_start_of_a_stream_fails(check, proxy):

@@ -89,6 +89,8 @@ class Subject:
 
     def time(self, reply: Reply) -> None:
         if reply.pieces:
+            # The very first request may have waited for a kernel to be compiled.
+            self.latency = min(self.latency, reply.pieces[0].at - reply.sent_at)
             self.pace = max(self.pace, reply.tokens / (reply.pieces[-1].at - reply.sent_at))
 
     async def ping(self) -> None:
