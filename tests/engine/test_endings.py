@@ -50,7 +50,7 @@ def is_idle(server):
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory, receiver):
-    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "qwen3_xml"]
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "qwen3_xml", "--enable-scale-out"]
     flags += ["--kv-transfer-config", json.dumps(CONNECTOR), *receiver.flags]
     variables = {"VLLM_SERVER_DEV_MODE": 1, "TURNSTILE_ESCAPE_CONTROL_TOKENS": "none"}
     variables |= {"TURNSTILE_STALL_TIME": "2s", "TURNSTILE_DRAIN_TIME": "1s", **receiver.variables}
