@@ -288,7 +288,7 @@ def test_a_model_that_does_not_repeat_itself_fails_nothing(check, proxy, strays,
 
 def test_a_wordy_model_shows_its_end_of_turn_after_an_answer_of_ours(check, proxy):
     proxy.says = lambda body: say(END) if body.get("continue_final_message") else say(burst=16)
-    check(proxy.url, "end of turn", "stop").expect()
+    assert "that it was given" in check(proxy.url, "end of turn", "stop").expect().said("end of turn")
 
 
 def test_a_model_that_says_nothing_shows_no_stop(check, proxy):

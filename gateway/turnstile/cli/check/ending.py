@@ -37,7 +37,7 @@ _BREVITIES: tuple[dict[str, Any], ...] = (
 async def turn_ends(subject: Subject) -> Result:
     markers = {one["id"]: one["text"] for one in (subject.profile or {}).get("end_of_turn", ())}
     replies = []
-    async for reply in _replies(subject):
+    async for reply, was_given in _replies(subject):
         if fault := await _overrun(subject, reply, markers):
             return fault
         if _ended(subject, reply, markers):
@@ -46,7 +46,8 @@ async def turn_ends(subject: Subject) -> Result:
             if marker and reply.answer.endswith(marker):
                 return failed(f"The reply shows its end of turn: {quoted(reply.answer)}.", FIND_THE_CULPRIT)
             where = f" at {marker}" if marker else ""
-            return passed(f"The model ended its turn{where}, after {counted(reply.tokens, 'token')}.")
+            after = "an answer that it was given" if was_given else counted(reply.tokens, "token")
+            return passed(f"The model ended its turn{where}, after {after}.")
         replies.append(reply)
     if stops := [reply.stop_reason for reply in replies if reply.finish_reason == "stop"]:
         return not_seen(
@@ -62,21 +63,21 @@ async def turn_ends(subject: Subject) -> Result:
     )
 
 
-async def _replies(subject: Subject) -> AsyncIterator[Reply]:
-    """Each makes it easier for the model to finish than the one before."""
-    yield (first := await subject.ask([_QUESTION], _TOKENS, max_time=subject.left / 3))
+async def _replies(subject: Subject) -> AsyncIterator[tuple[Reply, bool]]:
+    """Each is easier to finish than the one before. With it comes whether the model was given its answer."""
+    yield (first := await subject.ask([_QUESTION], _TOKENS, max_time=subject.left / 3)), False
     if first.thought or "<think>" in first.answer:
         for fields in _BREVITIES:
             if reply := await _unless_refused(subject, [_QUESTION], max_time=subject.left / 2, **fields):
                 subject.brevity = fields
-                yield reply
+                yield reply, False
                 # It did not help, and may make the parser take a thought for the answer.
                 subject.brevity = {}
                 break
     answered = [_QUESTION, assistant("The capital of France is Paris.")]
     going_on = {"continue_final_message": True, "add_generation_prompt": False}
     if reply := await _unless_refused(subject, answered, max_time=subject.left / 2, **going_on):
-        yield reply
+        yield reply, True
 
 
 async def _unless_refused(subject: Subject, messages: list[dict[str, str]], **fields: Any) -> Reply | None:

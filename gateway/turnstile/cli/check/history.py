@@ -25,7 +25,7 @@ _TOKENS = 8
 
 async def stored_equals_resent(subject: Subject) -> Result:
     conversation = await subject.client.new_conversation(*_OPENING)
-    asking = {"max_time": subject.left / 4, **subject.brevity}
+    asking = {"max_time": subject.left / 2, **subject.brevity}
     reply = await subject.ask([_FIRST], _TOKENS + subject.thinking, conversation=conversation, **asking)
     if not reply.is_over:
         raise TimeoutError
