@@ -5,6 +5,7 @@ import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from importlib.metadata import version
 from itertools import product
 from uuid import uuid4
 
@@ -29,6 +30,8 @@ CANONICAL, AS_SAID = ids("hello"), ids("hel", "lo")
 
 
 def unpack_the_first_release(folder):
+    if not version("vllm").startswith("0.35."):
+        pytest.skip("the first release runs on vLLM 0.35 alone")
     git = [program("git"), "-C", ROOT, "archive", FIRST_RELEASE, "gateway", "plugins"]
     archive = subprocess.run(git, capture_output=True)
     if archive.returncode:

@@ -65,14 +65,12 @@ def test_what_a_step_made_past_the_end_is_dropped(shape, ending):
 
 
 def test_a_load_that_the_cache_cannot_hold_is_cut_and_counted_exactly(shape):
-    """Each has its own prompt and length. Together they need half as much again as all the caches hold."""
-    server, before = shape.server, shape.server.metrics()
-    share = 3 * BLOCKS * BLOCK // 2 // 8
-    prompts = [
-        list(range(1000 * (1 + place), 1000 * (1 + place) + share // 2)) for place in range(8 * shape.engines)
-    ]
-    leads = [talking(share // 2 + place) for place in range(len(prompts))]
-    scripts = [say(*lead, TAIL, burst=3, step_ms=20) for lead in leads]
+    """Each has its own prompt and length. The prompts fit in the caches together, and the replies do not."""
+    server, before, places = shape.server, shape.server.metrics(), range(8 * shape.engines)
+    length = (BLOCKS // 8 - 2) * BLOCK
+    prompts = [[1000 + place] * length for place in places]
+    leads = [talking(6 * BLOCK + place) for place in places]
+    scripts = [say(*lead, TAIL, burst=3, step_ms=50) for lead in leads]
     answers = [
         ask_later(server, "completions", script, prompt=prompt, max_tokens=1000, stop="o thr", stream=True)
         for script, prompt in zip(scripts, prompts, strict=True)

@@ -141,7 +141,8 @@ class Puppet(HollowWorker):
     def sample_tokens(self, grammar):
         names = list(self.plan.num_scheduled_tokens)
         runs, sampled = [self.runs[name] for name in names], [self.sample(name) for name in names]
-        if self.drafter and (decoding := [run for run in runs if run.to_prefill <= 0]):
+        # Drafting is slow here, so a request with nothing to say is spared it.
+        if self.drafter and (decoding := [run for run in runs if run.script and run.to_prefill <= 0]):
             drafts = self.drafter.propose([run.prompt + run.output for run in decoding])
             for run, draft in zip(decoding, drafts, strict=True):
                 run.draft = draft
