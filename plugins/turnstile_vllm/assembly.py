@@ -18,6 +18,7 @@ from turnstile.errors import StartError
 from turnstile.gateway import Gateway
 from turnstile.history.profile import Profile
 from turnstile.inflight.turn import Turn
+from turnstile.launch import vllm_is_untested
 from turnstile.model import Model
 from turnstile.sessions.stores import Store, open_store
 from turnstile.sessions.stores.usage import report_usage
@@ -56,6 +57,8 @@ logger = logging.getLogger(__name__)
 async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gateway:
     """`llm` is None on a server that only renders."""
     _log_as_vllm_does()
+    if vllm_is_untested():
+        logger.warning("Turnstile has not been tested with this vLLM. Try the server with `turnstile check`.")
     settings = configuration.load()
     keyed = any(args.api_key or [envs.VLLM_API_KEY])
     # With no turns to serve, the gateway keeps only its limits, its probes and its drain.
