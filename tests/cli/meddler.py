@@ -49,7 +49,7 @@ class Meddler:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _start(self, tls):
-        self._session = aiohttp.ClientSession()
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
         self._runner = web.ServerRunner(
             web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1
         )

@@ -87,6 +87,7 @@ class Scripted(Meddler):
     """A long reply is filler, at 100 tokens a second. Any other is what `says` gives."""
 
     def __init__(self, server, **how):
+        say(SENTENCE)  # This loads the tokenizer, which would otherwise stall the proxy's first request.
         super().__init__(server.url, **how)
         self.long = {"step_ms": 10}
         self.has_metrics = True
@@ -169,10 +170,10 @@ def conversations(server):
 
 
 def folders(server):
-    """All that its store holds, but for the board of cancels and each owner's index of conversations."""
+    """All that its store holds, but for the records that the server keeps for itself."""
     with closing(sqlite3.connect(server.folder / "turnstile/store.db")) as store:
         names = {name for (name,) in store.execute("SELECT DISTINCT folder FROM entries")}
-    return {name for name in names if not name.startswith(("cancel", "listing"))}
+    return {name for name in names if not name.startswith(("cancel", "census", "listing", "sealing"))}
 
 
 def in_replies(change):

@@ -40,6 +40,8 @@ _MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 """What reading an answer raises, if it has another shape than vLLM's."""
 _USUAL_CONTEXT = 2048
 _CLEANUP_SECONDS = 10
+# uvicorn closes an idle connection after 5 s, as httpx does, and a request sent just then would be lost.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
 _READ_THE_LOG = "Look for the cause in the log of the server, and of any proxy before it."
 
 
@@ -78,7 +80,9 @@ _CHECKS: dict[str, _Check] = {
 async def run(address: Address, model: str | None, seconds: float, *, verify: bool) -> Report:
     """Raises `Failure` if there is no server, key or model to check with."""
     began, results = monotonic(), dict[str, Result]()
-    http = httpx.AsyncClient(base_url=address.base, headers=address.headers, verify=verify, timeout=None)
+    http = httpx.AsyncClient(
+        base_url=address.base, headers=address.headers, verify=verify, timeout=None, limits=_LIMITS
+    )
     async with http:
         client = Client(http, address, patience=max(seconds / 6, 2))
         subject = Subject(client, model or "", _USUAL_CONTEXT)
