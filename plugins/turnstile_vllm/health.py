@@ -30,6 +30,7 @@ _CALLS = {
     "sleep": Call.WORKER,
     "release_kv_cache_memory": Call.WORKER,
     "wake_up": Call.WORKER,
+    "checkpoint_prepare": Call.WORKER,
     "checkpoint_restore": Call.WORKER,
     "compute_weight_checksums": Call.CHORE,
     "save_sharded_state": Call.CHORE,

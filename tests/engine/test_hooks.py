@@ -1,12 +1,16 @@
 """The table of hooks both checks and installs."""
 
+import inspect
+import re
+
 import pytest
 from starlette.datastructures import State
+from vllm.v1.engine import core_client
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from tests.support.server import ROOT
 from turnstile.errors import StartError
-from turnstile_vllm import fit, hooks, names, releases
+from turnstile_vllm import fit, health, hooks, names, releases
 
 
 def test_a_parameter_that_has_gone_stops_the_start(monkeypatch):
@@ -85,6 +89,16 @@ def test_every_fault_is_counted_and_the_first_are_named():
 def test_the_names_excused_on_this_release_are_those_that_it_lacks(monkeypatch):
     monkeypatch.setattr(fit, "ABSENT", set())
     assert set(fit.faults(names.SERVER)) == {f"there is no {name}" for name in releases.ABSENT}
+
+
+def test_every_call_on_an_engine_is_known_to_the_probes_or_known_to_be_quick():
+    quick = (
+        "check_health_generate checkpoint_state execute_dummy_batch get_supported_tasks get_weight_version "
+        "is_scheduler_paused is_sleeping list_loras reset_encoder_cache reset_mm_cache set_weight_version"
+    )
+    within_a_scaling = "commit_prepared_elastic_ep reinitialize_distributed"
+    called = set(re.findall(r'call_utility\w*_async\(\s*"(\w+)"', inspect.getsource(core_client)))
+    assert called - {*health._CALLS, *health._ORDERS, *quick.split()} == set(within_a_scaling.split())
 
 
 def test_only_the_table_reads_the_current_turn():
