@@ -31,6 +31,9 @@ ENGINE_DIED = signal.SIGUSR1
 SHUTDOWN_MARGIN = 5
 """Seconds of vLLM's --shutdown-timeout left, after the drain, to cut replies and exit."""
 
+_SERVER_FLAGS = {"api_server_count", "grpc", "sse_keep_alive_interval"}
+"""A program's own parser may have one of these, but only vLLM's has them all."""
+
 _KEEP_ALIVE = 10
 _UNSENT_BYTES = 16384
 
@@ -45,7 +48,8 @@ class Command:
     ) -> Namespace:
         words = sys.argv[1:] if args is None else list(args)
         flags = parse(parser, args, namespace)
-        is_for_a_server = "api_server_count" in flags and vars(flags).get("subparser", "serve") == "serve"
+        given = vars(flags)
+        is_for_a_server = given.keys() >= _SERVER_FLAGS and given.get("subparser", "serve") == "serve"
         # vLLM also parses no words at all, to log which flags differ from its defaults.
         if is_for_a_server and (args != [] or namespace is not None):
             with stopping_the_start():

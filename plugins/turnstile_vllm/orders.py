@@ -64,10 +64,12 @@ class Orders:
 
 def _memory(processes: int) -> mmap.mmap:
     size = processes * _COLUMNS * _DOUBLE
-    if processes == 1:
+    # `vllm serve` gives its API processes this folder for their metrics. A program that embeds vLLM may not.
+    folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+    if processes == 1 or not folder:
         return mmap.mmap(-1, size)
-    # vLLM gives its API processes this folder for their metrics. An operator's own may serve several servers.
-    path = Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]) / f"turnstile-{os.getppid()}.orders"
+    # An operator's own folder may serve several servers.
+    path = Path(folder) / f"turnstile-{os.getppid()}.orders"
     with path.open("a+b") as file:
         file.truncate(size)
         return mmap.mmap(file.fileno(), size)

@@ -9,6 +9,7 @@ import pytest
 from fastapi import FastAPI
 from vllm.entrypoints.rl.factories import register_rl_api_routers
 from vllm.entrypoints.serve import register_vllm_dev_api_routers
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.support.apis import ask, post, user
 from tests.support.checkpoint import tokenizer, write_checkpoint
@@ -16,6 +17,8 @@ from tests.support.processes import eventually
 from tests.support.script import say
 from tests.support.server import BIN, FORKED, SCRIPTED, Server
 from turnstile.api.exempt import is_exempt
+from turnstile_vllm.command import Command
+from turnstile_vllm.orders import Order, Orders
 
 MODULE = (BIN / "python", "-m", "vllm.entrypoints.openai.api_server", "--model")
 
@@ -57,6 +60,20 @@ def test_every_route_that_dev_mode_adds_is_exempt():
     added = [path for path, methods in app.openapi()["paths"].items() if "post" in methods]
     assert "/resume" in added
     assert [path for path in added if not is_exempt(path)] == []
+
+
+def test_a_trainers_own_flags_are_left_as_they_were_parsed():
+    parser = FlexibleArgumentParser()
+    parser.add_argument("--api-server-count", type=int)
+    flags = Command().parse(FlexibleArgumentParser.parse_args, parser, ["--api-server-count", "2"])
+    assert vars(flags) == {"api_server_count": 2}
+
+
+def test_api_processes_that_a_trainer_starts_itself_need_no_folder_for_metrics(monkeypatch):
+    monkeypatch.delenv("PROMETHEUS_MULTIPROC_DIR", raising=False)
+    orders = Orders(index=1, count=2)
+    orders.note(Order.PAUSE)
+    assert orders.last_given(Order.PAUSE) > orders.last_given(Order.RUN)
 
 
 def test_a_drain_keeps_held_streams_alive_and_lets_them_be_resumed(trained):
