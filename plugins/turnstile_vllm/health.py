@@ -7,6 +7,7 @@ watchdog's pings, and the operator's orders, which all pass through `call` on th
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any
 
 from starlette._utils import get_route_path
@@ -49,6 +50,7 @@ _ORDERS = {
     "wake_up": Order.RUN,
     "checkpoint_restore": Order.RUN,
 }
+_SUSPENDING = (Order.PAUSE, Order.SLEEP)
 
 _BRIEF_SECONDS = 1.0
 """A worker call that keeps a ping waiting for no longer than this takes no server out of service."""
@@ -89,7 +91,7 @@ class Health:
         if self._pinged_at > orders.last_given(*Order):
             paused = self._found_paused
         else:
-            paused = orders.last_given(Order.PAUSE, Order.SLEEP) > orders.last_given(Order.RUN)
+            paused = orders.last_given(*_SUSPENDING) > orders.last_given(Order.RUN)
         blocked = silence > self._stuck_time or (silence > _BRIEF_SECONDS and orders.is_running(Call.WORKER))
         if not (paused or blocked):
             return None
@@ -130,13 +132,16 @@ class Health:
         answer = asyncio.ensure_future(call(method, *args, engine=engine))
         await asyncio.gather(reached, return_exceptions=True)
         order = _ORDERS.get(method)
-        if order in (Order.PAUSE, Order.SLEEP):
+        if order in _SUSPENDING:
             self._orders.note(order)
-        if (kind := _CALLS.get(method)) is None:
-            result = await answer
-        else:
-            with self._orders.running(kind):
+        kind = _CALLS.get(method)
+        try:
+            with nullcontext() if kind is None else self._orders.running(kind):
                 result = await answer
+        except Exception:
+            if order in _SUSPENDING and not await call("is_sleeping", engine=engine):
+                self._orders.note(Order.RUN)  # The engine has refused, and goes on serving.
+            raise
         # A wake-up may be partial, and resuming does not bring back the weights of an engine that sleeps.
         if order is Order.RUN and self._sleeps() and await call("is_sleeping", engine=engine):
             order = Order.SLEEP

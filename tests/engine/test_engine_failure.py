@@ -143,6 +143,15 @@ def test_the_probes_follow_an_operators_orders_at_once(doomed, steps):
     assert ask(doomed, "completions", say(), max_tokens=2).tokens == 2
 
 
+def test_an_order_that_the_engine_refuses_changes_nothing(doomed):
+    # It needs a pause first. uvicorn closes the connection after a 500, so this has one of its own.
+    assert httpx.post(f"{doomed.url}/release_kv_cache_memory").status_code == 500
+    assert told(doomed.http) == SERVING
+    order(doomed, "/pause")
+    assert told(doomed.http) == suspended("paused")
+    order(doomed, "/resume")
+
+
 def test_scaling_still_turns_every_other_request_away(doomed):
     order(doomed, "/scaling/on")
     status = doomed.http.get("/v1/models").status_code
