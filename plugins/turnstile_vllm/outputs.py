@@ -87,7 +87,8 @@ class Outputs:
                     # We set `finish_reason`, so vLLM believes that the engine finished, and sends no abort.
                     still_running.append(output.request_id)
                 if ending.cause is Cause.LOOP:
-                    self._engine.release([], ending.cause)
+                    rank = choice.engine_rank
+                    self._engine.release([], ending.cause, [] if rank is None else [rank])
         processed = process(outputs, *args, **kwargs)
         processed.reqs_to_abort += still_running
         return processed

@@ -20,16 +20,15 @@ _WIDE_UNION = 24
 
 
 def quicken_validation(app: FastAPI) -> None:
-    for route in app.routes:
-        if isinstance(route, APIRoute):
-            for adapter in _adapters_of(route):
-                adapter.validator = SchemaValidator(quickened(adapter.core_schema))
+    routes = [route for route in app.routes if isinstance(route, APIRoute)]
+    hooks.check(*(field for route in routes for field in route.dependant.body_params))
+    for route in routes:
+        for adapter in _adapters_of(route):
+            adapter.validator = SchemaValidator(quickened(adapter.core_schema))
 
 
 def _adapters_of(route: APIRoute) -> Iterator[TypeAdapter[Any]]:
-    if fields := route.dependant.body_params:
-        hooks.check(*fields)
-        yield from (field._type_adapter for field in fields)
+    yield from (field._type_adapter for field in route.dependant.body_params)
     if route.path == "/invocations":
         yield from _enclosed(route.endpoint)
 

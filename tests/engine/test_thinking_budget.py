@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from vllm.v1.worker.cpu.sampler import CPUThinkingBudgetState
 
 from turnstile.inflight.thinking import ThinkingBudget
 
+SAMPLER = pytest.importorskip("vllm.v1.worker.cpu.sampler", reason="vLLM 0.33 has no CPU sampler")
 VOCABULARY = range(8)
 
 
@@ -21,7 +21,9 @@ def generate(budget, forced_end, prompt, chance):
         reasoning_end_token_ids=forced_end,
         natural_reasoning_end_token_ids=budget.end,
     )
-    sampler = CPUThinkingBudgetState(requests := SimpleNamespace(max_num_reqs=1, device="cpu"), config)
+    sampler = SAMPLER.CPUThinkingBudgetState(
+        requests := SimpleNamespace(max_num_reqs=1, device="cpu"), config
+    )
     sampler.add_request(0, SimpleNamespace(thinking_token_budget=budget.tokens))
     step = SimpleNamespace(
         idx_mapping_np=first, expanded_idx_mapping=first, expanded_local_pos=first, input_ids=first

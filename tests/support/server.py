@@ -31,11 +31,13 @@ FORKED = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 def environment(folder, **variables):
     """Free of the developer's own settings, and with nothing written outside `folder`.
 
-    An inherited PYTHONPATH is kept, after ours, because that is how another release of vLLM is chosen.
+    What chooses and allows another release of vLLM is kept: PYTHONPATH, after ours, and one setting.
     """
     paths = [variables.pop("PYTHONPATH", ROOT), os.environ.get("PYTHONPATH")]
     inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith(("TURNSTILE_", "VLLM_"))
+        name: value
+        for name, value in os.environ.items()
+        if name == "TURNSTILE_ALLOW_UNTESTED_VLLM" or not name.startswith(("TURNSTILE_", "VLLM_"))
     }
     return inherited | {
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),

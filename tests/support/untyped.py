@@ -46,7 +46,6 @@ UNTYPED = {
     "vllm.v1.engine.core_client:AsyncMPClient": (
         "_call_utility_async abort_requests_async add_request_async client_count client_index core_engines"
     ),
-    "vllm.v1.engine.core_client:DPLBAsyncMPClient": "reqs_in_flight",
 }
 
 SPELLED = {
