@@ -153,8 +153,6 @@ HOOKS = (
     Hook("vllm.v1.engine:EngineCoreRequest",
          "prompt_token_ids prompt_embeds mm_features reasoning_ended reasoning_parser_kwargs", None,
          "To make that request from the first, with its adapter, salt, priority and media."),
-    Hook("vllm.v1.engine.core_client:DPLBAsyncMPClient", "reqs_in_flight core_engines", None,
-         "To send it to the engine that has the thought cached."),
     Hook(f"{_MESSAGES}.messages_full_converter", "generator", Chats.as_message,
          "To say that a thought was closed: Anthropic's reply takes over no field that it does not know."),
     Hook(f"{_MESSAGES}.message_stream_converter", "generator", Chats.as_message_stream,

@@ -56,6 +56,8 @@ def _with_lists(item: Item) -> Item:
 def _readable(item: Item, harmony: bool) -> Item:
     """Of a reply or a thought, vLLM reads only the `text` of the first part."""
     match item:
+        case {"role": "assistant", "content": []}:
+            return {**item, "content": ""}
         case {"role": "assistant", "content": list(parts)} if any("text" not in part for part in parts):
             texts = (part.get("text") or part.get("refusal") or part.get("thinking") for part in parts)
             return {**item, "content": "\n".join(filter(None, texts))}

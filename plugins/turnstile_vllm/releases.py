@@ -6,7 +6,6 @@ is reported by the start-up check instead of being taken for an old release.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -38,8 +37,11 @@ def collects_stats(llm: AsyncLLM) -> bool:
 
 
 def max_stop_ids() -> int:
-    """How many stop ids a request may give the engine."""
-    return envs.VLLM_MAX_STOP_TOKEN_IDS if SERIES >= (0, 35) else sys.maxsize
+    """How many stop ids a request may give the engine.
+
+    Before 0.35 nothing refuses more, but the sampler has room for only so many, and dies of the rest.
+    """
+    return envs.VLLM_MAX_STOP_TOKEN_IDS if SERIES >= (0, 35) else 128
 
 
 def parse_harmony(

@@ -118,5 +118,5 @@ def test_other_plugins_keep_loading(tmp_path, monkeypatch):
     assert plugins({"VLLM_PLUGINS": "opt_in"}) == "opt_in,turnstile"
 
 
-def test_the_cpu_plugin_says_once_that_it_is_on(server):
-    assert server.log.count("CPU plugin is on") == 1
+def test_the_cpu_plugin_says_once_that_it_is_on(real_server):
+    assert real_server.log.count("CPU plugin is on") == 1

@@ -198,3 +198,11 @@ def test_a_fault_in_matching_fails_one_request_and_no_other(server, api, stream)
 def test_beam_search_is_left_to_vllm(server):
     answer = ask(server, "completions", None, use_beam_search=True, max_tokens=2)
     assert (answer.tokens, answer.finish) == (2, "length")
+
+
+def test_the_engine_gets_no_more_stop_ids_than_its_sampler_has_room_for(server):
+    """With `min_tokens`, one more would end a real worker."""
+    many = list(range(20000, 20128))
+    answer = ask(server, "chat", script := say("One two", many[-1], " on"), stop_token_ids=many, min_tokens=1)
+    assert (answer.text, answer.stop) == ("One two", many[-1])
+    assert len(server.given(script)["masked_ids"]) <= 128

@@ -231,3 +231,12 @@ def test_a_call_whose_arguments_are_no_object_is_rendered(server, conversation, 
     send(server, f"/{conversation}/items", [user("Q"), call(arguments), result("A")]).raise_for_status()
     for api in APIS:
         assert '{"name": "look"' in next_prompt(server, api, conversation=conversation)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_stored_reply_with_no_parts_is_an_empty_one(server, api):
+    prompts = [
+        next_prompt(server, api, conversation=send(server, "", [user("Q"), assistant(content)]).json()["id"])
+        for content in ([], "")
+    ]
+    assert prompts[0] == prompts[1]
