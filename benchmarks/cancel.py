@@ -25,7 +25,11 @@ if __name__ == "__main__":
     with TemporaryDirectory() as temporary, Valkey(Path(temporary)) as valkey, ExitStack() as servers:
         pair = [
             servers.push(
-                Server(Path(servers.enter_context(TemporaryDirectory())), TURNSTILE_STORE=valkey.url)
+                Server(
+                    Path(servers.enter_context(TemporaryDirectory())),
+                    cpu_plugin=True,
+                    TURNSTILE_STORE=valkey.url,
+                )
             )
             for _ in range(2)
         ]

@@ -24,7 +24,7 @@ def fleet(*names, flags=(), **settings):
         servers = {}
         for name in names:
             (root / name).mkdir()
-            servers[name] = Server(root / name, *FLAGS, *flags, model=model, **ways[name])
+            servers[name] = Server(root / name, *FLAGS, *flags, model=model, cpu_plugin=True, **ways[name])
             running.callback(servers[name].kill)
         yield {name: server.ready("/health") for name, server in servers.items()}
 
