@@ -121,7 +121,8 @@ port: 8000
 # With --ssl-certfile in extraArgs, the probes, the ServiceMonitor, the routes and `helm test` use TLS.
 tls:
   enabled: false # Set it if that flag is in a --config file, which the chart cannot read.
-  # Required with --ssl-cert-reqs 2: a Secret with the tls.crt and tls.key that the probes and Prometheus give.
+  # Required with --ssl-cert-reqs 2: a Secret with the tls.crt and tls.key that the probes, Prometheus
+  # and `helm test` give.
   clientSecret: ""
   # A ConfigMap whose ca.crt signed the server's certificate. Prometheus then verifies it, and so does a
   # Gateway, through a BackendTLSPolicy (Gateway API 1.4).

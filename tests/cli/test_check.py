@@ -17,6 +17,7 @@ from itertools import count, cycle
 import pytest
 
 from tests.cli.meddler import Meddler
+from tests.ops.chart import certificate
 from tests.ops.proxies import Proxy
 from tests.support.live import Running
 from tests.support.processes import eventually, free_port, program
@@ -577,15 +578,57 @@ def test_the_table_says_once_what_to_do_about_one_cause(turnstile, check, proxy)
 # Options
 
 
-def test_a_certificate_for_another_name_needs_insecure(turnstile, check, server, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    making = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=another.name"]
-    subprocess.run([program("openssl"), *making, "-keyout", key, "-out", certificate], check=True)
-    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    tls.load_cert_chain(certificate, key)
+def test_tls_may_need_insecure_and_a_client_certificate(turnstile, check, server, tmp_path):
+    cert, key = certificate(tmp_path).values()
+    (both := tmp_path / "both.pem").write_text(cert.read_text() + key.read_text())
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
+    tls.load_cert_chain(cert, key)
+    tls.verify_mode = ssl.CERT_REQUIRED
     with Scripted(server, tls=tls) as proxy:
         assert "--insecure" in turnstile("check", proxy.url).complaint
-        check(proxy.url, "stop", words=["--insecure"]).expect()
+        assert "--cert and --key" in turnstile("check", proxy.url, "--insecure").complaint
+        for given in (["--cert", cert, "--key", key], ["--cert", both]):
+            check(proxy.url, "end of turn", words=["--insecure", *given]).expect()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "words", "variables", "named"),
+    [
+        ("https", ["--cert", __file__], {}, "Without --key, --cert is not a certificate"),
+        ("https", ["--cert", __file__, "--key", "hush"], {}, "--cert and --key are not"),
+        ("https", ["--cert", "absent.pem"], {}, "absent.pem"),
+        ("https", ["--key", "hush"], {}, "--api-key"),
+        ("http", ["--cert", __file__], {}, "https://"),
+        ("https", [], {"SSL_CERT_FILE": "absent.pem"}, "SSL_CERT_FILE"),
+        ("https", [], {"SSL_CERT_FILE": __file__}, "SSL_CERT_FILE"),
+        ("http", [], {"SSL_CERT_FILE": "absent.pem"}, "No server answers"),  # As in the pod of `helm test`.
+        ("http", [], {"http_proxy": "htp://me:hush@127.0.0.1", "no_proxy": ""}, "HTTP_PROXY"),
+        ("http", ["--header", "Authorization:", "Bearer", "hush"], {}, "in quotes"),
+    ],
+)
+def test_a_connection_that_cannot_be_set_up_gets_one_sentence(
+    turnstile, deaf_url, monkeypatch, scheme, words, variables, named
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    complaint = turnstile("check", deaf_url.replace("http", scheme), *words).complaint
+    assert (named in complaint, "hush" in complaint) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ftp://me:hush@127.0.0.1:{}",
+        "me:hu/hush@127.0.0.1:{}",
+        "127.0.0.1:{}/v1?key=hush",
+        "127.0.0.1:-{}",
+        "127.0.0.1:{}/\udcff",
+    ],
+    ids=ascii,
+)
+def test_a_bad_url_is_refused_without_its_secret(turnstile, deaf_url, url):
+    complaint = turnstile("check", url.format(deaf_url.rpartition(":")[2])).complaint
+    assert ("is not a server's URL" in complaint, "hush" in complaint) == (True, False)
 
 
 @pytest.mark.parametrize("header", ["hush-hush", "A b: hush-hush", "A: hush-hush\nB: c", "A: hush-hush é"])

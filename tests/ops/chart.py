@@ -157,6 +157,18 @@ def probe_passes(container, probe, root):
     return False
 
 
+def helm_test(manifests, port, root, secrets):
+    """Runs the command and environment of the release's test against the server on that port."""
+    own, service = manifests.of(CHECK), manifests.of(SERVER).one("Service")
+    variables = own.mount(root, secrets)
+    paths = tuple(mount["mountPath"] for mount in own.container["volumeMounts"])
+    name, *words = [f"{root}{word}" if word.startswith(paths) else word for word in own.command(variables)]
+    host = f"//{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+    assert host in words[1]
+    words[1] = words[1].replace(host, f"//127.0.0.1:{port}")  # In place of the cluster's DNS.
+    return subprocess.run([BIN / name, *words], env=variables, capture_output=True, text=True, timeout=600)
+
+
 class Pod(Server):
     """The rendered command and environment, as a process."""
 
@@ -187,16 +199,7 @@ class Pod(Server):
         return probe_passes(self.container, probe, self.folder / "root")
 
     def helm_test(self):
-        """Runs the command and environment of the release's test against this pod."""
-        own, service = self._manifests.of(CHECK), self._manifests.of(SERVER).one("Service")
-        variables = own.mount(self.folder / "check", self._secrets)
-        name, *words = own.command(variables)
-        host = f"//{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
-        assert host in words[1]
-        words[1] = words[1].replace(host, f"//127.0.0.1:{self.port}")  # In place of the cluster's DNS.
-        return subprocess.run(
-            [BIN / name, *words], env=variables, capture_output=True, text=True, timeout=600
-        )
+        return helm_test(self._manifests, self.port, self.folder / "check", self._secrets)
 
     def started(self):
         eventually(lambda: self.passes("startup"), 900, every=0.25)

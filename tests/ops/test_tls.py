@@ -9,7 +9,7 @@ import pytest
 import uvicorn
 from starlette.responses import Response
 
-from tests.ops.chart import CHECK, EXAMPLES, RELEASE, certificate, probe_passes, render, template
+from tests.ops.chart import CHECK, EXAMPLES, RELEASE, certificate, helm_test, probe_passes, render, template
 from tests.ops.proxies import IngressController
 from tests.support.processes import eventually, free_port
 
@@ -110,6 +110,18 @@ def test_the_probes_give_a_client_certificate_where_a_kubelet_is_turned_away(tmp
         assert passing(mutual, client) == ["startup", "liveness"]
         assert passing(mutual, ours) == []
         assert passing({}) == []
+
+
+def test_helm_test_gives_the_client_certificate(tmp_path_factory):
+    ours, client = (certificate(tmp_path_factory.mktemp("tls")) for _ in range(2))
+    rendered = render({"extraArgs": [*TLS, "--ssl-cert-reqs=2"], "tls": {"clientSecret": "client"}})
+    with paused_server(ours, ssl_cert_reqs=ssl.CERT_REQUIRED, ssl_ca_certs=client["tls.crt"]) as port:
+        admitted, refused = (
+            helm_test(rendered, port, tmp_path_factory.mktemp("pod"), {"client": given}).stderr
+            for given in (client, ours)
+        )
+    assert "does not answer as vLLM does" in admitted  # So it has read this server's empty answer.
+    assert "If it wants a client certificate" in refused
 
 
 def test_traefik_reaches_the_server_through_the_ingress(cluster, tmp_path):

@@ -8,9 +8,11 @@ class Failure(Exception):
 class Refused(Failure):
     """A server answered with an error."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, reason: str = "") -> None:
         super().__init__(message)
         self.status = status
+        self.reason = reason
+        """The server's own words. They may repeat a secret, so they are for matching and not for showing."""
 
 
 def sentence(message: object) -> str:

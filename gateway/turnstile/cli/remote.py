@@ -2,11 +2,13 @@
 
 import json
 import re
+import ssl
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import httpx
 
@@ -16,6 +18,8 @@ from turnstile.cli.terminal import printable
 # A reply may wait in the queue for as long as the server is busy.
 _TIMEOUT = httpx.Timeout(10, read=600)
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):([ -~]*)", re.ASCII)
+
+_Http = TypeVar("_Http", httpx.Client, httpx.AsyncClient)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -28,12 +32,7 @@ class Address:
     @classmethod
     def parse(cls, url: str, api_key: str | None, headers: Iterable[str] = ()) -> "Address":
         """`url` may lack its scheme, and may end in the /v1 that OpenAI's clients want."""
-        try:
-            base = httpx.URL((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"))
-        except httpx.InvalidURL:
-            base = httpx.URL()
-        if base.scheme not in ("http", "https") or not base.host or (base.port or 0) >= 2**16:
-            raise Failure(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000.")
+        base = _base(url.strip())
         key = (api_key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise Failure("The API key holds a character that cannot go in a header.")
@@ -47,6 +46,32 @@ class Address:
     @property
     def url(self) -> str:
         return str(self.base.copy_with(userinfo=b"")).rstrip("/")
+
+    def tls(
+        self, *, verify: bool = True, cert: Path | None = None, key: Path | None = None
+    ) -> ssl.SSLContext:
+        is_secure = self.base.scheme == "https"
+        if cert and not is_secure:
+            raise Failure("--cert needs a URL that begins with https://.")
+        try:
+            context = httpx.create_ssl_context(verify=verify and is_secure)
+        except OSError as error:
+            raise Failure(f"SSL_CERT_FILE names no file of certificates: {sentence(error)}") from None
+        if cert:
+            try:
+                context.load_cert_chain(cert, key)
+            except OSError as error:
+                files = "--cert and --key are" if key else "Without --key, --cert is"
+                raise Failure(f"{files} not a certificate and its key, in PEM: {sentence(error)}") from None
+        return context
+
+    def client(self, kind: type[_Http], tls: ssl.SSLContext, **options: Any) -> _Http:
+        try:
+            return kind(base_url=self.base, headers=self.headers, verify=tls, **options)
+        except (ImportError, ValueError, httpx.InvalidURL):  # Their messages may hold the proxy's password.
+            raise Failure(
+                "HTTP_PROXY, HTTPS_PROXY or ALL_PROXY names no HTTP proxy; correct it, or set NO_PROXY=*."
+            ) from None
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
@@ -76,7 +101,7 @@ class Address:
             reason = json.loads(response.read())["error"]["message"]
         except (KeyError, TypeError, ValueError):
             reason = response.reason_phrase
-        raise Refused(f"The server answered {status}: {self.quote(reason)}", status)
+        raise Refused(f"The server answered {status}: {self.quote(reason)}", status, str(reason))
 
     def stranger(self) -> Failure:
         return Failure(f"The server at {self.url} does not answer as vLLM does.")
@@ -88,6 +113,19 @@ class Address:
             if secret := value.removeprefix("Bearer "):
                 text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", text)
         return text
+
+
+def _base(url: str) -> httpx.URL:
+    try:
+        base = httpx.URL((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"))
+        is_server = base.scheme in ("http", "https") and base.host and 0 <= (base.port or 0) < 2**16
+        if is_server and not (base.query or base.fragment):
+            return base
+    except (httpx.InvalidURL, UnicodeError):
+        pass
+    # A password stands before an @, and a key may stand in a query.
+    shown = re.sub(r"\?.*", "?...", re.sub(r"(?s)^(\w+://)?.*@", r"\1...@", url), flags=re.DOTALL)
+    raise Failure(f"{shown!r} is not a server's URL, such as http://127.0.0.1:8000.")
 
 
 class Events:
@@ -147,5 +185,5 @@ class Remote:
 @contextmanager
 def connect(url: str, api_key: str | None) -> Iterator[Remote]:
     address = Address.parse(url, api_key)
-    with httpx.Client(base_url=address.base, headers=address.headers, timeout=_TIMEOUT) as http:
+    with address.client(httpx.Client, address.tls(), timeout=_TIMEOUT) as http:
         yield Remote(http, address)

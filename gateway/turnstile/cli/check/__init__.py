@@ -4,11 +4,19 @@ Two rules hold for every check. It passes only on evidence, and it fails only on
 load or speed could explain. Whatever lies between is *not seen*.
 """
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from turnstile.cli.options import DEFAULT_URL, ApiKey, AsJson, ModelName, Url
+
+
+def _with_values(headers: list[str] | None) -> list[str] | None:
+    """A shell splits a header that has no quotes, and its value would be shown as a stray argument."""
+    if not all(header.partition(":")[2].strip() for header in headers or ()):
+        raise typer.BadParameter("It has to be 'Name: value', in quotes.")
+    return headers
 
 
 def check(
@@ -17,9 +25,21 @@ def check(
     model: ModelName = None,
     header: Annotated[
         list[str] | None,
-        typer.Option(metavar="'NAME: VALUE'", help="Sent with every request; may be given several times."),
+        typer.Option(
+            metavar="'NAME: VALUE'",
+            callback=_with_values,
+            help="Sent with every request; may be given several times.",
+        ),
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Accept any TLS certificate.")] = False,
+    cert: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, metavar="FILE", help="A client certificate, in PEM."),
+    ] = None,
+    key: Annotated[
+        Path | None,  # Not checked for existence, because that error would show an API key given by mistake.
+        typer.Option(metavar="FILE", help="The private key of --cert, unless that file holds it too."),
+    ] = None,
     timeout: Annotated[
         int, typer.Option(min=5, max=3600, metavar="SECONDS", help="How long all the checks may take.")
     ] = 60,
@@ -37,7 +57,9 @@ def check(
     from turnstile.cli.check.run import run
     from turnstile.cli.remote import Address
 
+    if key and not cert:
+        raise typer.BadParameter("It goes with --cert. For an API key, use --api-key.", param_hint="--key")
     address = Address.parse(url, api_key, header or ())
-    done = asyncio.run(run(address, model, timeout, verify=not insecure))
+    done = asyncio.run(run(address, model, timeout, address.tls(verify=not insecure, cert=cert, key=key)))
     (report.show_json if as_json else report.show)(done)
     raise typer.Exit(done.status)

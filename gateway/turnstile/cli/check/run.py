@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -77,13 +78,10 @@ _CHECKS: dict[str, _Check] = {
 }
 
 
-async def run(address: Address, model: str | None, seconds: float, *, verify: bool) -> Report:
+async def run(address: Address, model: str | None, seconds: float, tls: ssl.SSLContext) -> Report:
     """Raises `Failure` if there is no server, key or model to check with."""
     began, results = monotonic(), dict[str, Result]()
-    http = httpx.AsyncClient(
-        base_url=address.base, headers=address.headers, verify=verify, timeout=None, limits=_LIMITS
-    )
-    async with http:
+    async with address.client(httpx.AsyncClient, tls, timeout=None, limits=_LIMITS) as http:
         client = Client(http, address, patience=max(seconds / 6, 2))
         subject = Subject(client, model or "", _USUAL_CONTEXT)
         checking = asyncio.create_task(_check_all(subject, address, seconds, results))
@@ -110,7 +108,7 @@ async def _check_all(subject: Subject, address: Address, seconds: float, results
     end = monotonic() + 0.95 * seconds
     with terminal.progress("Checking", 1 + len(_CHECKS)) as advance:
         try:
-            await _find_model(subject)
+            await _find_model(subject, address)
         except _MALFORMED:
             raise address.stranger() from None
         results["server"] = await _within(subject, seconds / 2, _greet) or _silent(seconds / 2)
@@ -156,12 +154,15 @@ async def _within(subject: Subject, seconds: float, check: _Check) -> Result | N
         )
 
 
-async def _find_model(subject: Subject) -> None:
+async def _find_model(subject: Subject, address: Address) -> None:
     try:
         models = (await subject.client.call("GET", "/v1/models"))["data"]
     except Failure as failure:
         if "CERTIFICATE_VERIFY_FAILED" in str(failure):
             raise Failure(f"{failure} Name its authority in SSL_CERT_FILE, or add --insecure.") from None
+        # A server that turns a client's certificate away may only close the connection.
+        if address.base.scheme == "https" and str(failure).startswith("The connection"):
+            raise Failure(f"{failure} If it wants a client certificate, give --cert and --key.") from None
         raise
     subject.model = choose_model(models, subject.model or None)
     # An adapter has the context of the model that it adapts.

@@ -36,6 +36,12 @@ spec:
         {{- if include "turnstile.tls" . }}
         - --insecure # As for the probes: the certificate need not name the Service.
         {{- end }}
+        {{- if (.Values.tls).clientSecret }}
+        - --cert
+        - /etc/turnstile-client/tls.crt
+        - --key
+        - /etc/turnstile-client/tls.key
+        {{- end }}
         {{- with include "turnstile.ownerHeader" . | regexFind "^[A-Za-z0-9_-]+$" }}
         - --header
         - "{{ . }}: turnstile-check"
@@ -63,6 +69,14 @@ spec:
         {{- toYaml .Values.securityContext | nindent 8 }}
       volumeMounts:
         - {name: tmp, mountPath: /tmp}
+        {{- if (.Values.tls).clientSecret }}
+        - {name: client-certificate, mountPath: /etc/turnstile-client, readOnly: true}
+        {{- end }}
   volumes:
     - name: tmp
       emptyDir: {}
+    {{- with (.Values.tls).clientSecret }}
+    - name: client-certificate
+      secret:
+        secretName: {{ quote . }}
+    {{- end }}
