@@ -32,6 +32,8 @@ drainSeconds: 300
 commitSeconds: 30
 # How long a pod may take to download and load the model before it is restarted.
 startupSeconds: 1800
+# The most that the checks of `helm test` may take. Keep it below Helm's own --timeout, 5 minutes by default.
+checkSeconds: 120
 # With a shared store only; SQLite's one pod is stopped before the next starts. A surge needs a pod's
 # worth of spare GPUs. Without them, set maxSurge: 0 and maxUnavailable: 1.
 rollingUpdate:

@@ -409,6 +409,12 @@ def test_the_tests_pod_gets_the_servers_secrets_only_if_its_key_may_be_among_the
     assert ("envFrom" in rendered.of(CHECK).container) == inherits
 
 
+@pytest.mark.parametrize(("given", "seconds"), [(600, "600"), (None, "120")])
+def test_a_slow_server_can_give_the_test_more_time(given, seconds):
+    words = render({"checkSeconds": given}).of(CHECK).container["args"]
+    assert words[words.index("--timeout") + 1] == seconds
+
+
 def test_the_headless_service_lists_unready_pods_and_is_not_scraped():
     rendered = render(EXAMPLES["production"] | {"service": {"headless": True}, "fullnameOverride": "a" * 63})
     served, headless = rendered.all("Service")

@@ -33,6 +33,8 @@ spec:
       command: [turnstile, check]
       args:
         - "{{ include "turnstile.scheme" . }}://{{ $name }}:{{ int .Values.service.port }}"
+        - --timeout
+        - "{{ int (.Values.checkSeconds | default 120) }}"
         {{- if include "turnstile.tls" . }}
         - --insecure # As for the probes: the certificate need not name the Service.
         {{- end }}
