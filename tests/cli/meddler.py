@@ -19,6 +19,8 @@ class Meddler:
         self.calls = []
         """The method, path, headers and body of each request, as it came."""
         self.hides_hang_ups = False
+        self.headers = {}
+        """Those that it sets, whatever the client sent."""
         self.burst = 1
         """How many events it gathers before it writes them. A stream's first two go at once."""
         self._loop = asyncio.new_event_loop()
@@ -74,6 +76,7 @@ class Meddler:
         if answer := await self.intercept(request.method, path, body):
             return web.json_response(answer[1], status=answer[0])
         headers = {name: value for name, value in request.headers.items() if name.lower() not in _OF_ONE_HOP}
+        headers |= self.headers
         sent = {"json": body} if content else {}
         async with self._session.request(
             request.method, self.target + path, headers=headers, **sent

@@ -333,6 +333,12 @@ def test_the_traffic_of_others_is_left_alone_and_hides_only_the_engine(check, se
     assert all("count other requests" in checked.said(name) for name in ABORTS)
 
 
+def test_a_proxy_that_replaces_the_request_id_passes(check, proxy):
+    proxy.headers, proxy.has_metrics = {"X-Request-Id": "as-an-envoy-at-the-edge-does"}, False
+    # The header's value is also a word of the server's 404, which has to be read all the same.
+    check(proxy.url, *ABORTS, words=["--header", "X-Stage: live"]).expect()
+
+
 def test_a_server_without_a_store_fails_nothing_though_a_cancel_can_miss(check, proxy):
     processes = cycle([False, False, True])
 
@@ -563,6 +569,12 @@ def test_an_engine_that_hangs_half_way_fails(check, proxy):
 def test_a_rate_limit_is_no_failure(check, proxy):
     proxy.answers("POST /v1/responses", 429, "Slow down")
     check(proxy.url, "prefix cache").expect(not_seen=["prefix cache"])
+
+
+@pytest.mark.parametrize("route", [f"POST {CHAT}", "GET /v1/turnstile/profile"])
+def test_a_rate_limit_under_which_nothing_can_be_checked_is_one(check, proxy, route):
+    proxy.answers(route, 429, "Slow down")
+    assert "429" in check(proxy.url).expect(failed=["server"], not_seen=CHECKS).said("server")
 
 
 def test_the_table_says_once_what_to_do_about_one_cause(turnstile, check, proxy):

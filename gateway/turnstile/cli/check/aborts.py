@@ -26,6 +26,7 @@ from turnstile.stops.endings import Cause
 
 _NO_ROUTE = (403, 404, 405, 501)
 _MOMENT = 0.25
+_PATIENCE = 2
 _LONGER_REPLY = "Check a server that allows a longer reply, with a larger context or max_time."
 _DIRECTLY = "Run the check on one replica, with no proxy between, while it is idle."
 _PASS_HANG_UPS = (
@@ -42,9 +43,9 @@ _REPORT = "Report it with the server's log, its flags and turnstile --version."
 async def cancel_frees(subject: Subject) -> Result:
     losses, result = 0, None
     # If the reply ends before its cancel arrives, the later cancels do not wait for a token.
-    for wait in (_patience(subject), _patience(subject), 0, 0):
+    for wait in (_first_token_time(subject), _first_token_time(subject), 0, 0):
         before = await at_rest(subject)
-        reply = await _start(subject, wait)
+        reply = await subject.start_long(_budget(subject), wait)
         had_begun = bool(reply.pieces)
         try:
             found = await subject.client.cancel(reply)
@@ -115,6 +116,8 @@ async def hang_up_frees(subject: Subject) -> Result:
     if await control.ends(max(_began_at(control) + 1.5 * lasted - monotonic(), 0)):
         return not_seen("The request was gone, but so is one that nobody leaves.", _LONGER_REPLY)
     if engine is not Engine.FREED:
+        if not reply.pieces:  # The two have to be asked for in the same way.
+            control.name = control.request_id
         if not await _is_live(subject, control):
             return not_seen("The request seemed gone, but no cancel finds a live one either.", _DIRECTLY)
         control.is_over = True
@@ -145,15 +148,16 @@ def _freed(detail: str, engine: Engine) -> Result:
 
 def _patience(subject: Subject) -> float:
     """For what a sound server does within a step or two of its engine."""
+    return _PATIENCE + 2 * subject.latency
+
+
+def _first_token_time(subject: Subject) -> float:
+    """How long to wait for one. A check goes on without it, because a proxy may be holding it."""
     return 2 + 2 * subject.latency
 
 
 def _budget(subject: Subject) -> int:
     return max(ceil(60 * subject.pace), 256)
-
-
-async def _start(subject: Subject, wait: float) -> Reply:
-    return await subject.start_long(_budget(subject), wait)
 
 
 async def _start_quiet(subject: Subject) -> Reply:
@@ -162,4 +166,4 @@ async def _start_quiet(subject: Subject) -> Reply:
     A flowing stream would spare a proxy that notices a hang-up only when it next writes.
     """
     tokens = _budget(subject)
-    return await subject.start_long(tokens, _patience(subject), stream_interval=tokens)
+    return await subject.start_long(tokens, _first_token_time(subject), stream_interval=tokens)

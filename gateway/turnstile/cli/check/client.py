@@ -7,6 +7,7 @@ from functools import partial
 from http import HTTPStatus
 from time import monotonic
 from typing import Any
+from urllib.parse import quote
 from uuid import uuid4
 
 import httpx
@@ -79,9 +80,9 @@ class Client:
     async def cancel(self, reply: Reply) -> bool:
         """Whether the server had the request. Raises `Refused` if something else than Turnstile answers."""
         try:
-            await self.call("POST", f"/v1/requests/{reply.request_id}/cancel")
+            await self.call("POST", f"/v1/requests/{quote(reply.name, safe='')}/cancel")
         except Refused as refusal:
-            if refusal.status == HTTPStatus.NOT_FOUND and "live request" in str(refusal):
+            if refusal.status == HTTPStatus.NOT_FOUND and "live request" in refusal.reason:
                 return False
             raise
         return True
@@ -91,11 +92,10 @@ class Client:
         answers = await asyncio.gather(
             *(self.cancel(reply) for _ in range(_REPLICAS)), return_exceptions=True
         )
-        if errors := [answer for answer in answers if isinstance(answer, BaseException)]:
-            if True in answers:
-                return True
+        errors = [answer for answer in answers if isinstance(answer, BaseException)]
+        if errors and True not in answers:
             raise errors[0]
-        return any(answers)
+        return True in answers
 
     async def new_conversation(self, *messages: Mapping[str, str]) -> str:
         self.unanswered += 1

@@ -26,6 +26,8 @@ class Reply:
 
     def __init__(self, read: Callable[["Reply"], Awaitable[None]]) -> None:
         self.request_id = f"turnstile-check-{uuid4().hex}"
+        self.name = self.request_id
+        """What to cancel it by: its own id once that is known, because a proxy may replace X-Request-Id."""
         self.sent_at = monotonic()
         self.pieces: list[Piece] = []
         self.prompt: list[int] = []
@@ -43,7 +45,8 @@ class Reply:
         if error := event.get("error"):
             self.is_over, code = True, error.get("code")
             status = code if isinstance(code, int) else HTTPStatus.INTERNAL_SERVER_ERROR
-            raise Refused(f"The reply failed: {quote(error['message'])}", status)
+            raise Refused(f"The reply failed: {quote(error['message'])}", status, error["message"])
+        self.name = event.get("id") or self.name
         self.prompt = event.get("prompt_token_ids") or self.prompt
         self.usage = event.get("usage") or self.usage
         self.fallback = event.get("history_fallback") or self.fallback

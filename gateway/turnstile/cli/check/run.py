@@ -5,6 +5,7 @@ import signal
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from time import monotonic
@@ -53,7 +54,7 @@ def _needing_a_store(check: _Check) -> _Check:
         try:
             return await check(subject)
         except Refused as refusal:
-            if "no such conversation" in str(refusal):
+            if "no such conversation" in refusal.reason:
                 return failed(
                     "A conversation that had just been made was not found.",
                     "Give all replicas the same store. With owner_header, name one owner on every route.",
@@ -97,7 +98,7 @@ async def run(address: Address, model: str | None, seconds: float, tls: ssl.SSLC
         cleanup = await _clean_up(client)
     if not checking.cancelled():
         checking.result()
-    why = "The check was interrupted." if signals else "The server does not answer."
+    why = "The check was interrupted." if signals else "The server made no token."
     for name in ("server", *_CHECKS):
         results.setdefault(name, not_seen(why, "Run the check again."))
     results["cleanup"] = cleanup
@@ -113,6 +114,8 @@ async def _check_all(subject: Subject, address: Address, seconds: float, results
             raise address.stranger() from None
         results["server"] = await _within(subject, seconds / 2, _greet) or _silent(seconds / 2)
         if not subject.overhead:
+            # Whatever the cause, nothing can be checked, and that must not count as a success.
+            results["server"] = replace(results["server"], outcome=Outcome.FAILED)
             return
         for place, (name, check) in enumerate(_CHECKS.items()):
             advance(1)
@@ -143,7 +146,7 @@ async def _within(subject: Subject, seconds: float, check: _Check) -> Result | N
     except Refused as refusal:
         if refusal.status == HTTPStatus.TOO_MANY_REQUESTS:
             return not_seen(str(refusal), "Run the check again when the server is less busy.")
-        if "maximum context length" in str(refusal):
+        if "maximum context length" in refusal.reason:
             return not_seen("The context is too small for this check.", "Raise --max-model-len.")
         return failed(str(refusal), _READ_THE_LOG)
     except Failure as failure:
@@ -174,12 +177,12 @@ async def _greet(subject: Subject) -> Result:
     try:
         subject.profile = await subject.client.call("GET", "/v1/turnstile/profile")
     except Refused as refusal:
-        if refusal.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        if refusal.status >= HTTPStatus.TOO_MANY_REQUESTS:  # These do not say that Turnstile is missing.
             raise
     try:
         await subject.client.call("GET", "/v1/conversations?limit=1")
     except Failure as failure:  # Any other cause is for the checks that store to report.
-        subject.has_store = "needs a store" not in str(failure)
+        subject.has_store = not (isinstance(failure, Refused) and "needs a store" in failure.reason)
     await subject.ping()
     if subject.profile is None:
         return failed("The model answers, but Turnstile does not.", START_TURNSTILE)
