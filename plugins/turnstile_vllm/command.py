@@ -36,6 +36,8 @@ _SERVER_FLAGS = {"api_server_count", "grpc", "sse_keep_alive_interval"}
 
 _KEEP_ALIVE = 10
 _UNSENT_BYTES = 16384
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
+"""Linux's number, for a Python that was built against old headers, as conda's is."""
 
 
 class Command:
@@ -60,7 +62,7 @@ class Command:
         """Connections inherit this option. Without it the kernel buffers megabytes for a stalled reader."""
         listener = create(*args, **kwargs)
         with suppress(OSError):
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+            listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         return listener
 
     def supervise(
