@@ -7,7 +7,7 @@ of the ids is cut at the same place.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile, zip_longest
+from itertools import takewhile
 from json import JSONDecodeError
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -109,7 +109,9 @@ class _Editor:
 
     def edit(self, segments: Sequence[Segment], ids: Sequence[int] = ()) -> Iterator[Segment]:
         """`ids` has the token behind each segment, unless they are a flush's."""
-        for segment, token in zip_longest(segments, ids):
+        tokens = iter(ids)
+        for segment in segments:
+            token = next(tokens, None)
             self._unarmed -= 1
             if segment.completed_message:
                 yield from self._complete(segment.completed_message)

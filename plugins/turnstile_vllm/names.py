@@ -77,7 +77,7 @@ vllm.outputs:RequestOutput outputs
 vllm.parser.abstract_parser Parser
 vllm.parser.abstract_parser:Parser count_reasoning_tokens(_) model_tokenizer parse(_,_,_,_) parse_delta(_,_,_,_,finished) reasoning_parser reasoning_parser_cls set_prompt_token_ids(_) tool_parser_cls
 vllm.parser.harmony ChunkResult HarmonyParser Segment(_,_,_)
-vllm.parser.harmony:ChunkResult segments
+vllm.parser.harmony:ChunkResult reasoning_token_count segments
 vllm.parser.harmony:HarmonyParser process_chunk(_)
 vllm.parser.harmony:Segment _replace(delta) channel completed_message delta recipient token_index
 vllm.platforms current_platform
@@ -111,7 +111,6 @@ vllm.v1.engine.async_llm:AsyncLLM collect_stats engine_core errored get_supporte
 vllm.v1.engine.core:EngineCore is_sleeping
 vllm.v1.engine.core_client AsyncMPClient
 vllm.v1.engine.core_client:AsyncMPClient _call_utility_async abort_requests_async add_request_async client_count client_index core_engines
-vllm.v1.engine.core_client:DPLBAsyncMPClient reqs_in_flight
 vllm.v1.engine.detokenizer BaseIncrementalDetokenizer IncrementalDetokenizer
 vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer decode_next token_ids
 vllm.v1.engine.detokenizer:IncrementalDetokenizer get_next_output_text

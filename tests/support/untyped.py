@@ -3,6 +3,7 @@
 _ENTRYPOINTS = "vllm.entrypoints"
 _BASE = f"{_ENTRYPOINTS}.generate.base.protocol"
 _CHAT = f"{_ENTRYPOINTS}.openai.chat_completion.protocol"
+_COMPLETIONS = f"{_ENTRYPOINTS}.openai.completion.serving"
 _RESPONSES = f"{_ENTRYPOINTS}.openai.responses"
 
 UNTYPED = {
@@ -50,13 +51,14 @@ UNTYPED = {
 
 SPELLED = {
     f"{_ENTRYPOINTS}.cli.serve:ServeSubcommand.cmd": "api_server_count",
-    f"{_ENTRYPOINTS}.openai.completion.serving:OpenAIServingCompletion._create_completion": "request_metadata",
+    f"{_COMPLETIONS}:OpenAIServingCompletion._create_completion": "request_metadata",
     "vllm.v1.engine.core:EngineCore": "is_sleeping",
 }
 """Names that stand in the plugin's source as strings."""
 
 NOT_VLLMS = {
-    "Python": "__code__ __name__ __ne__ __path__ cancel co_names done endswith get items pop result startswith",
+    "Python's containers": "endswith get items pop startswith",
+    "Python's other objects": "__code__ __name__ __ne__ __path__ cancel co_names done result",
     "OpenAI's SDK": "encrypted_content item item_id text",
     "pydantic": "model_copy model_dump",
     "FastAPI and uvicorn": "config include_router state timeout_graceful_shutdown",

@@ -1,4 +1,4 @@
-"""Finds every name of vLLM's that the plugins use, from the types that mypy infers. `make names` runs this."""
+"""Finds every name of vLLM's that the plugins use, from mypy's types. `make names` runs this."""
 
 import subprocess
 import sys
@@ -17,7 +17,8 @@ PLUGINS = {"SERVER": "turnstile_vllm", "CPU": "turnstile_cpu"}
 BAGS = ("argparse.Namespace", "starlette.datastructures.State")
 """Their attributes are whatever vLLM has put there."""
 
-HEADER = '''"""Every name of vLLM's that the plugins use. `make names` writes this file, and `fit` checks it at start.
+HEADER = '''\
+"""Every name of vLLM's that the plugins use. `make names` writes this file, and `fit` checks it at start.
 
 A line has a module, a class or a function, and then the names that we use of it. Those of a function are
 attributes that it reads or sets on another object. A call has its arguments: `_` for one given by position,
