@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.cli.checking import Checked
+from tests.support.server import KEY
 from turnstile.cli import main
+from turnstile.cli.check import run as check_run
 
 
 @dataclass
@@ -42,6 +45,22 @@ def turnstile(monkeypatch, capsys):
         return Ran(1, out, f"{err}{code}\n") if isinstance(code, str) else Ran(code or 0, out, err)
 
     return run
+
+
+@pytest.fixture
+def check(turnstile, monkeypatch):
+    """Runs the checks that are named, or all. The time is generous, because the tests share their CPU."""
+    checks = check_run._CHECKS
+
+    def checked(url, *names, timeout=600, words=()):
+        monkeypatch.setattr(check_run, "_CHECKS", {name: checks[name] for name in names or checks})
+        monkeypatch.setenv("VLLM_API_KEY", KEY)
+        ran = turnstile("check", url, "--json", "--timeout", timeout, *words)
+        assert ran.out, ran.err
+        assert KEY not in ran.out + ran.err
+        return Checked(ran.status, ran.out)
+
+    return checked
 
 
 @pytest.fixture

@@ -1,10 +1,6 @@
-"""`turnstile check`: a sound server passes or is not seen, and each check fails on its own fault.
-
-The check sends no script, so a proxy adds one for the scripted worker.
-"""
+"""`turnstile check`: a sound server passes or is not seen, and each check fails on its own fault."""
 
 import asyncio
-import json
 import re
 import signal
 import socket
@@ -16,114 +12,22 @@ from itertools import count, cycle
 
 import pytest
 
-from tests.cli.meddler import Meddler
+from tests.cli.checking import ABORTS, CHECKS, SENTENCE, STOPS, STORED, Checked, Scripted
 from tests.ops.chart import certificate
 from tests.ops.proxies import Proxy
 from tests.support.live import Running
 from tests.support.processes import eventually, free_port, program
 from tests.support.prompts import END
 from tests.support.script import say
-from tests.support.server import BIN, FORKED, KEY, NAME, Server
-from tests.support.stock import stock
-from turnstile.cli.check import run
+from tests.support.server import BIN, KEY, NAME
+from turnstile.cli.check import aborts
 
-CHECKS = [
-    "end of turn",
-    "stop",
-    "streamed stop",
-    "stream",
-    "cancel",
-    "hang-up",
-    "stored turn",
-    "prefix cache",
-]
-STOPS, ABORTS, STORED = CHECKS[1:3], CHECKS[4:6], CHECKS[6:]
 CHAT = "/v1/chat/completions"
 
 BUFFERING = "proxy_ignore_headers X-Accel-Buffering; gzip on; gzip_types text/event-stream;"
 """Without gzip, nginx passes on each of vLLM's chunks as it comes, even with its buffering on."""
 
-SENTENCE = "The quick brown fox jumps over the lazy dog."
 THOUGHT = ("<think>", f"They want this back: {SENTENCE}", "</think>", "\n\n")
-
-
-class Checked:
-    def __init__(self, status, out):
-        self.status, self.report = status, json.loads(out)
-        self.rows = {row["check"]: row for row in self.report["checks"]}
-        assert self.report["ok"] == (status == 0)
-        for row in self.rows.values():
-            assert row["advice"] or (row["outcome"] == "passed" and not row["unseen"])
-
-    def that(self, outcome):
-        return [name for name, row in self.rows.items() if row["outcome"] == outcome]
-
-    def expect(self, *, failed=(), not_seen=()):
-        """All the others have passed."""
-        outcomes = (self.that("failed"), self.that("not seen"), self.status)
-        assert outcomes == ([*failed], [*not_seen], int(bool(failed))), json.dumps(self.report, indent=1)
-        return self
-
-    def said(self, name):
-        return " ".join(filter(None, (self.rows[name][part] for part in ("detail", "unseen", "advice"))))
-
-
-@pytest.fixture
-def check(turnstile, monkeypatch):
-    """Runs the checks that are named, or all. The time is generous, because the tests share their CPU."""
-    checks = run._CHECKS
-
-    def checked(url, *names, timeout=600, words=()):
-        monkeypatch.setattr(run, "_CHECKS", {name: checks[name] for name in names or checks})
-        monkeypatch.setenv("VLLM_API_KEY", KEY)
-        ran = turnstile("check", url, "--json", "--timeout", timeout, *words)
-        assert ran.out, ran.err
-        assert KEY not in ran.out + ran.err
-        return Checked(ran.status, ran.out)
-
-    return checked
-
-
-class Scripted(Meddler):
-    """A long reply is filler, at 100 tokens a second. Any other is what `says` gives."""
-
-    def __init__(self, server, **how):
-        say(SENTENCE)  # This loads the tokenizer, which would otherwise stall the proxy's first request.
-        super().__init__(server.url, **how)
-        self.long = {"step_ms": 10}
-        self.has_metrics = True
-
-    def says(self, body):
-        return say(SENTENCE, END)
-
-    async def fault(self, method, path, body):
-        """As `intercept`."""
-
-    async def intercept(self, method, path, body):
-        if "model" in body:
-            body["vllm_xargs"] = say(**self.long) if body.get("ignore_eos") else self.says(body)
-        if path == "/metrics" and not self.has_metrics:
-            return 404, {}
-        return await self.fault(method, path, body)
-
-    def changes(self, change):
-        """Has `change` alter the body of each request for the model."""
-
-        async def fault(method, path, body):
-            if "model" in body:
-                change(body)
-
-        self.fault = fault
-
-    def answers(self, route, status, message=""):
-        """Answers in the server's place where the method and path match `route`. With no status, never."""
-
-        async def fault(method, path, body):
-            if re.fullmatch(route, f"{method} {path}"):
-                return (status, {"error": {"message": message}}) if status else await asyncio.Future()
-            return None
-
-        self.fault = fault
 
 
 @pytest.fixture
@@ -138,6 +42,12 @@ def thinker(tuned):
     with Scripted(tuned) as started:
         started.says = lambda body: say(*THOUGHT, SENTENCE, END)
         yield started
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """For a request that is never freed, where waiting as long as the check does shows nothing more."""
+    monkeypatch.setattr(aborts, "_PATIENCE", 0.5)
 
 
 class Ingress(Proxy):
@@ -182,7 +92,7 @@ def in_replies(change):
 
     def alter(body, answer):
         for choice in answer.get("choices", ()):
-            change(choice, choice.get("message") or choice.get("delta") or {})
+            change(choice, choice["message" if "message" in choice else "delta"])
 
     return alter
 
@@ -207,11 +117,6 @@ def test_the_real_model_passes_through_an_ingress_which_hides_the_engine(check, 
     assert [name for name, row in checked.rows.items() if row["unseen"]] == ABORTS
     assert "/metrics does not answer" in checked.said("cancel")
     assert conversations(real_server) == []
-
-
-def test_an_nginx_that_buffers_the_real_model_fails(check, real_server, tmp_path):
-    with Ingress(tmp_path, real_server, BUFFERING) as ingress:
-        assert "proxy_buffering off" in check(ingress.url, "stream").expect(failed=["stream"]).said("stream")
 
 
 # Sound servers
@@ -389,23 +294,6 @@ def test_a_proxy_that_drops_token_ids_hides_the_stored_turn(check, proxy):
 # Faults
 
 
-def test_stock_vllm_fails_what_it_lacks(check, tmp_path):
-    server = Server(tmp_path, **FORKED, **stock(tmp_path))
-    try:
-        with Scripted(server.ready("/health")) as proxy:
-            # The checkpoint names <|endoftext|> as its EOS, so stock vLLM lets the model open another turn.
-            proxy.says = lambda body: say(
-                SENTENCE, END, "\n<|im_start|>user\nThanks.<|endoftext|>", step_ms=20
-            )
-            checked = check(proxy.url).expect(failed=["server", "end of turn", *STOPS, "cancel", *STORED])
-            proxy.has_metrics = False
-            check(proxy.url, "hang-up").expect(failed=["server"], not_seen=["hang-up"])
-    finally:
-        server.kill()
-    assert "With the pattern" in checked.said("stop")  # It has strings.
-    assert all("turnstile serve" in checked.said(name) for name in checked.that("failed"))
-
-
 def test_a_reply_that_runs_past_the_end_of_turn_fails(check, proxy):
     proxy.changes(lambda body: body.update(ignore_eos=True, max_tokens=min(body["max_tokens"], 20)))
     assert "<|im_end|>" in check(proxy.url, "end of turn").expect(failed=["end of turn"]).said("end of turn")
@@ -451,14 +339,14 @@ def test_a_proxy_that_gathers_all_but_the_start_of_a_stream_fails(check, proxy):
     assert "in bursts" in check(proxy.url, "stream").expect(failed=["stream"]).said("stream")
 
 
-def test_an_nginx_that_ignores_hang_ups_fails(check, server, proxy, tmp_path):
+def test_an_nginx_that_ignores_hang_ups_fails(check, server, proxy, impatient, tmp_path):
     with Ingress(tmp_path, proxy, "proxy_ignore_client_abort on;") as ingress:
         checked = check(ingress.url, "end of turn", "hang-up").expect(failed=["hang-up"])
         eventually(lambda: not live(server), 5)
     assert "proxy_ignore_client_abort" in checked.said("hang-up")
 
 
-def test_a_hidden_hang_up_shows_in_the_metrics_too(check, proxy):
+def test_a_hidden_hang_up_shows_in_the_metrics_too(check, proxy, impatient):
     proxy.hides_hang_ups, proxy.long = True, {"step_ms": 50}
     assert "proxy" in check(proxy.url, "hang-up").expect(failed=["hang-up"]).said("hang-up")
 
@@ -477,7 +365,7 @@ def test_an_engine_that_keeps_an_aborted_request_fails(check, proxy, name):
     ("status", "message", "said"),
     [(200, "", "went on"), (403, "", "no route"), (404, "There is no such live request.", "the same one")],
 )
-def test_a_cancel_that_does_not_arrive_fails(check, proxy, status, message, said):
+def test_a_cancel_that_does_not_arrive_fails(check, proxy, impatient, status, message, said):
     proxy.answers("POST .*/cancel", status, message)
     proxy.long = {"step_ms": 50}
     assert said in check(proxy.url, "cancel").expect(failed=["cancel"]).said("cancel")
