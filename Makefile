@@ -5,19 +5,23 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 
+# These start clusters and engines of their own, for which `make test` has no time.
+SLOW := tests/shapes tests/cli/test_check_stock.py \
+	$(addprefix tests/ops/test_,pods.py database.py cluster.py autoscaling.py image.py)
+
 # These need none of the shared servers, so a second pytest runs them beside the rest. The hungriest for
 # memory come first, when the rest has the fewest servers up.
-APART := tests/ops/test_pods.py tests/engine/test_api_processes.py tests/engine/test_engine_failure.py \
-	tests/cpu tests/ops/test_database.py tests/ops/test_chart.py tests/ops/test_image.py tests/test_install.py \
-	tests/test_names.py tests/engine/test_harmony.py tests/engine/test_images.py tests/engine/test_mistral.py \
-	tests/engine/test_drain.py tests/engine/test_trainers.py \
-	tests/engine/test_plain_streams.py tests/unit
+APART := tests/engine/test_api_processes.py tests/engine/test_engine_failure.py tests/cpu tests/test_names.py \
+	tests/test_install.py tests/ops/test_chart.py tests/ops/test_tls.py \
+	$(addprefix tests/engine/test_,harmony.py images.py mistral.py drain.py trainers.py plain_streams.py start.py) \
+	tests/unit
 
-# What is tried on other releases of vLLM: each job on each API, and all that differs between releases.
-VITAL := tests/test_install.py $(addprefix tests/engine/test_,hooks.py stops.py end_of_turn.py aborts.py \
-	history.py conversations.py responses.py harmony.py)
+# What is tried on each release of vLLM: each job on each API, and all that differs between releases.
+RELEASES := 0.33.0 0.34.0 0.35.0
+VITAL := tests/test_install.py $(addprefix tests/engine/test_,hooks.py releases.py scheduling.py stops.py \
+	end_of_turn.py aborts.py history.py conversations.py responses.py stored_input.py harmony.py)
 
-.PHONY: install serve test test-apart test-rest test-shapes try-vllm lint bench lock names
+.PHONY: install serve test test-apart test-rest test-slow test-releases try-vllm names lint bench lock
 
 install: .venv/.installed
 
@@ -25,7 +29,7 @@ serve: install
 	$(BIN)/turnstile serve $(MODEL) $(FLAGS)
 
 # By default a waiting OpenMP thread spins, on a core that the other pytest needs.
-test: export OMP_WAIT_POLICY := passive
+test test-slow test-releases: export OMP_WAIT_POLICY := passive
 test: install
 ifdef TESTS
 	$(BIN)/pytest $(TESTS)
@@ -38,11 +42,13 @@ test-apart: install
 	log=$$(mktemp); $(BIN)/pytest $(APART) >$$log 2>&1; status=$$?; echo; cat $$log; rm $$log; exit $$status
 
 test-rest: install
-	$(BIN)/pytest $(addprefix --ignore=,$(APART) tests/shapes)
+	$(BIN)/pytest $(addprefix --ignore=,$(APART) $(SLOW))
 
-# Engines under stress. Each needs a server of its own, for which `make test` has no time.
-test-shapes: install
-	$(BIN)/pytest tests/shapes
+test-slow: install
+	$(BIN)/pytest $(SLOW)
+
+test-releases: | $(UV)
+	status=0; for version in $(RELEASES); do .ci/try-vllm $$version $(PYTHON) $(VITAL) || status=1; done; exit $$status
 
 try-vllm: | $(UV)
 	$(if $(VERSION),,$(error Name a release of vLLM, as in: make try-vllm VERSION=0.36.0))

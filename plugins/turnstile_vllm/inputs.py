@@ -6,8 +6,17 @@ from typing import Any
 from pydantic import BaseModel
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
+from turnstile.errors import Refusal
 from turnstile.history.messages import has_media, text_of
 from turnstile.sessions.items import BUILT_IN_CALLS, RESULTS, Item, chat_content
+from turnstile_vllm.releases import UNREAD_ITEMS
+
+
+def refuse_unread(request: ResponsesRequest) -> None:
+    """Some of these never reach vLLM's own refusal, and their tools would be missing from the prompt."""
+    for item in request.input if UNREAD_ITEMS and not isinstance(request.input, str) else ():
+        if (kind := (vars(item) if isinstance(item, BaseModel) else item).get("type")) in UNREAD_ITEMS:
+            raise Refusal(f"An item of type `{kind}`, sent or stored, needs vLLM 0.35 or later.", "input")
 
 
 def items_in(request: ResponsesRequest) -> list[Item]:

@@ -22,6 +22,9 @@ SERIES = vllm_series()
 HAS_CPU_RUNNER = SERIES >= (0, 34)
 """Whether vLLM has the model runner that the CPU plugin builds on."""
 
+UNREAD_ITEMS = () if SERIES >= (0, 35) else ("additional_tools", "tool_search_call", "tool_search_output")
+"""The types of item that this release validates, and then makes nothing of."""
+
 _NEW_IN = {
     "vllm.envs:VLLM_MAX_STOP_TOKEN_IDS": (0, 35),
     "vllm.parser.harmony:Segment.token_index": (0, 35),

@@ -23,7 +23,7 @@ from turnstile.stops.endings import Cause
 from turnstile_vllm.background import in_background
 from turnstile_vllm.calls import Calls
 from turnstile_vllm.events import Events, corrected
-from turnstile_vllm.inputs import as_input, items_in, read_whole
+from turnstile_vllm.inputs import as_input, items_in, read_whole, refuse_unread
 from turnstile_vllm.loop_closed import is_closed
 from turnstile_vllm.outgoing import complete_item, outgoing_response
 from turnstile_vllm.surrogates import restore_escapes
@@ -40,6 +40,7 @@ class Responses:
         self, turn: Turn, create: Callable[..., Awaitable[Any]], request: ResponsesRequest, *args: Any
     ) -> Any:
         turn.begin(request.request_id)
+        refuse_unread(request)
         # vLLM's own store stays out of it. What the client asked for is put back by `_amend`.
         request.store, request.background, request.previous_response_id = False, False, None
         harmony = self._model.is_harmony

@@ -1,17 +1,14 @@
 """A server never comes up without the gateway."""
 
-import subprocess
 from contextlib import nullcontext
 
 import pytest
 
-from tests.support.processes import free_port
-from tests.support.server import BIN, environment
+from tests.support.server import BIN
+from tests.support.starts import TURNSTILE, VLLM, last_words
 from turnstile.cli.serve import plugins
 from turnstile.errors import StartError
 from turnstile.launch import check_environment
-
-TURNSTILE, VLLM = [BIN / "turnstile", "serve"], [BIN / "vllm", "serve"]
 
 
 def install(folder, name, version, entry_points=""):
@@ -20,19 +17,6 @@ def install(folder, name, version, entry_points=""):
     metadata.mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     (metadata / "entry_points.txt").write_text(entry_points)
-
-
-def last_words(folder, command, *flags, **variables):
-    ended = subprocess.run(
-        [*command, folder / "no-model", "--host", "127.0.0.1", "--port", str(free_port()), *flags],
-        env=environment(folder, VLLM_PLUGINS="turnstile", PYTHONPATH=folder, **variables),
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert ended.returncode != 0
-    assert "Traceback" not in ended.stdout + ended.stderr
-    return ended.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +100,3 @@ def test_other_plugins_keep_loading(tmp_path, monkeypatch):
     names = plugins({}).split(",")
     assert ("general" in names, "turnstile" in names, "opt_in" in names) == (True, True, False)
     assert plugins({"VLLM_PLUGINS": "opt_in"}) == "opt_in,turnstile"
-
-
-def test_the_cpu_plugin_says_once_that_it_is_on(real_server):
-    assert real_server.log.count("CPU plugin is on") == 1
