@@ -5,23 +5,21 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-# These start clusters and engines of their own, for which `make test` has no time.
-SLOW := tests/shapes tests/cli/test_check_stock.py \
-	$(addprefix tests/ops/test_,pods.py database.py cluster.py autoscaling.py image.py)
+# These start many engines, or a cluster, for which `make test` has no time.
+ENGINES := tests/shapes tests/cli/test_check_stock.py tests/engine/test_api_processes.py tests/engine/test_start.py
+CLUSTER := $(addprefix tests/ops/test_,pods.py database.py cluster.py autoscaling.py image.py)
 
 # These need none of the shared servers, so a second pytest runs them beside the rest. The hungriest for
 # memory come first, when the rest has the fewest servers up.
-APART := tests/engine/test_api_processes.py tests/engine/test_engine_failure.py tests/cpu tests/test_names.py \
+APART := tests/engine/test_builtin_tools.py tests/engine/test_engine_failure.py tests/cpu tests/test_names.py \
 	tests/test_install.py tests/ops/test_chart.py tests/ops/test_tls.py \
-	$(addprefix tests/engine/test_,harmony.py images.py mistral.py drain.py trainers.py plain_streams.py start.py) \
-	tests/unit
+	$(addprefix tests/engine/test_,harmony.py images.py mistral.py drain.py trainers.py plain_streams.py) tests/unit
 
-# What is tried on each release of vLLM: each job on each API, and all that differs between releases.
-RELEASES := 0.33.0 0.34.0 0.35.0
+# What is tried on another release of vLLM: each job on each API, and all that differs between releases.
 VITAL := tests/test_install.py $(addprefix tests/engine/test_,hooks.py releases.py scheduling.py stops.py \
 	end_of_turn.py aborts.py history.py conversations.py responses.py stored_input.py harmony.py)
 
-.PHONY: install serve test test-apart test-rest test-slow test-releases try-vllm names lint bench lock
+.PHONY: install serve test test-apart test-rest test-engines test-cluster try-vllm names lint bench lock
 
 install: .venv/.installed
 
@@ -29,7 +27,7 @@ serve: install
 	$(BIN)/turnstile serve $(MODEL) $(FLAGS)
 
 # By default a waiting OpenMP thread spins, on a core that the other pytest needs.
-test test-slow test-releases: export OMP_WAIT_POLICY := passive
+test test-engines test-cluster try-vllm: export OMP_WAIT_POLICY := passive
 test: install
 ifdef TESTS
 	$(BIN)/pytest $(TESTS)
@@ -42,17 +40,21 @@ test-apart: install
 	log=$$(mktemp); $(BIN)/pytest $(APART) >$$log 2>&1; status=$$?; echo; cat $$log; rm $$log; exit $$status
 
 test-rest: install
-	$(BIN)/pytest $(addprefix --ignore=,$(APART) $(SLOW))
+	$(BIN)/pytest $(addprefix --ignore=,$(APART) $(ENGINES) $(CLUSTER))
 
-test-slow: install
-	$(BIN)/pytest $(SLOW)
+test-engines: install
+	$(BIN)/pytest $(ENGINES)
 
-test-releases: | $(UV)
-	status=0; for version in $(RELEASES); do .ci/try-vllm $$version $(PYTHON) $(VITAL) || status=1; done; exit $$status
+test-cluster: install
+	$(BIN)/pytest $(CLUSTER)
 
 try-vllm: | $(UV)
 	$(if $(VERSION),,$(error Name a release of vLLM, as in: make try-vllm VERSION=0.36.0))
 	.ci/try-vllm $(VERSION) $(PYTHON) $(or $(TESTS),$(VITAL))
+
+# The same, as a target that can run beside others.
+try-vllm-%: | $(UV)
+	$(MAKE) --no-print-directory try-vllm VERSION=$*
 
 names: install
 	$(BIN)/python -m tests.support.vllm_names
@@ -79,4 +81,5 @@ $(UV):
 .venv/.installed: requirements.txt pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode --requirements requirements.txt --editable .
+	$(BIN)/python -m compileall -q gateway plugins tests/support
 	touch $@

@@ -37,7 +37,7 @@ def doomed(tmp_path_factory, receiver):
 @pytest.fixture(scope="module")
 def several(tmp_path_factory):
     folder = tmp_path_factory.mktemp("several")
-    with Server(folder, "--api-server-count", "2", *orders.FLAGS, **VARIABLES) as started:
+    with Server(folder, "--api-server-count", "2", *orders.FLAGS, **VARIABLES, **FORKED) as started:
         eventually(lambda: started.log.count("Application startup complete") == 2, 300)
         yield started
 

@@ -2,7 +2,7 @@
 
 preempting    every reply is preempted on its way, and resumed
 speculating   vLLM's n-gram proposer drafts tokens
-two engines   data parallelism, behind two API processes
+two engines   data parallelism
 """
 
 from contextlib import ExitStack, contextmanager
@@ -74,7 +74,6 @@ def started(request, tmp_path_factory):
 @pytest.fixture(scope="session", params=SHAPES)
 def shape(request, started):
     shape = Shape(started[request.param].ready(), **SHAPES[request.param][1])
-    eventually(lambda: shape.server.log.count("Application startup complete") == shape.engines, 300)
     for api in ("chat", "completions", "responses", "messages"):  # The first request of a kind is slow.
         ask(shape.server, api, say(), max_tokens=2)
     return shape

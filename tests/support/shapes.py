@@ -24,7 +24,7 @@ SLOPE = 1 / 64
 NGRAM = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_min": 2, "prompt_lookup_max": 3}
 SPECULATING = ["--speculative-config", json.dumps(NGRAM)], {"TRITON_INTERPRET": 1}
 # On a CPU, vLLM would want a NUMA node for each engine.
-TWO_ENGINES = ["--api-server-count", "2", "--data-parallel-size", "2"], {"VLLM_CPU_SIM_MULTI_NUMA": 1}
+TWO_ENGINES = ["--api-server-count", "1", "--data-parallel-size", "2"], {"VLLM_CPU_SIM_MULTI_NUMA": 1}
 
 
 def start(folder, flags=(), variables=None):
@@ -63,7 +63,7 @@ def reached(server, headers, tokens):
     """Waits until the request is with the engine and has at least so many tokens, and says how many."""
 
     def there():
-        entry = live(server, headers["X-Request-Id"], {"Connection": "close"})  # Ask either API process.
+        entry = live(server, headers["X-Request-Id"])
         return entry and entry["prompt_tokens"] and entry["generated_tokens"] >= tokens and entry
 
     return eventually(there, 120)["generated_tokens"]
