@@ -2,16 +2,16 @@
 
 A stream needs three things that no backtracking engine gives together: the match that ends first,
 the earliest text that could still become a match, and a cost per character that is known before
-the request is accepted. So `re` only parses, and its tree is unrolled into the states below.
+the request is accepted. So `re` only parses, and its tree is unrolled into an `Automaton`.
 """
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from re import _parser  # type: ignore[attr-defined]  # `re` has no public way to a pattern's tree.
 from typing import Any
 
+from turnstile.stops.automaton import Automaton, State
 from turnstile.stops.scanner import Hit
 
 MAX_COST = 2048
@@ -19,6 +19,7 @@ MAX_COST = 2048
 MAX_MATCH_LENGTH = 1024
 
 _ANCHOR_COST = 3
+_ANCHOR_FLAGS = int(re.ASCII | re.MULTILINE)
 _CLASS_COST = 8
 _NESTING = ("SUBPATTERN", "BRANCH", "MAX_REPEAT", "MIN_REPEAT")
 
@@ -38,18 +39,6 @@ class PatternError(ValueError):
     """The message completes the sentence "This pattern ..."."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _State:
-    """Takes a character that it `accepts`; an anchor takes none, and `holds` between two or does not."""
-
-    then: tuple["_State", ...] = ()
-    accepts: Callable[[str], object] | None = None
-    holds: Callable[[str, str], bool] | None = None
-
-
-_MATCHED = _State()
-
-
 class Pattern:
     """A compiled stop pattern. Raises `PatternError` unless its length and its cost are bounded."""
 
@@ -58,6 +47,8 @@ class Pattern:
         self.cost = 0
         self._budget = budget
         self._classes: dict[tuple[_ClassItems, bool, int], Callable[[str], bool]] = {}
+        self._states = [State()]
+        """From the end of a match, backwards."""
         try:
             tree = _parser.parse(source)
             shortest, longest = tree.getwidth()
@@ -68,13 +59,13 @@ class Pattern:
                     f"can match more than {MAX_MATCH_LENGTH} characters; "
                     "write a bound such as {1,20} in place of * and +"
                 )
-            self.entry = self._sequence(tree, tree.state.flags, (_MATCHED,))
+            self.entry = self._sequence(tree, tree.state.flags, (self._states[0],))
         except PatternError:
             raise
         except (re.error, ValueError, OverflowError, RecursionError) as error:
             raise PatternError(f"is not a valid regular expression: {error}") from None
 
-    def _sequence(self, nodes: Any, flags: int, then: tuple[_State, ...]) -> tuple[_State, ...]:
+    def _sequence(self, nodes: Any, flags: int, then: tuple[State, ...]) -> tuple[State, ...]:
         """The states that start `nodes`. Built from the end, so that each state knows what follows it."""
         # Groups and repeats leave no state of their own, but unrolling them must come to an end too.
         self._charge(sum(op.name in _NESTING for op, _ in nodes) if nodes else 1)
@@ -82,7 +73,7 @@ class Pattern:
             then = self._node(op.name, argument, flags, then)
         return then
 
-    def _node(self, op: str, argument: Any, flags: int, then: tuple[_State, ...]) -> tuple[_State, ...]:
+    def _node(self, op: str, argument: Any, flags: int, then: tuple[State, ...]) -> tuple[State, ...]:
         match op:
             case "SUBPATTERN":
                 _, flags_on, flags_off, body = argument
@@ -98,13 +89,13 @@ class Pattern:
                         entry = self._union((entry, then))
                 return entry
             case "AT":
-                if _MATCHED in then or argument.name.startswith("AT_END"):
+                if self._states[0] in then or argument.name.startswith("AT_END"):
                     raise PatternError("depends on text after its match; end it with the character you mean")
                 self._charge(len(then) + _ANCHOR_COST)
-                return (_State(then, holds=_anchor(argument.name, flags)),)
+                return self._add(State(then, holds=_anchor(argument.name, flags & _ANCHOR_FLAGS)))
             case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN":
                 self._charge(len(then))
-                return (_State(then, accepts=self._character(op, argument, flags)),)
+                return self._add(State(then, accepts=self._character(op, argument, flags)))
         raise PatternError(
             "uses a look-around, a back-reference or an atomic group, which have no fixed cost"
         )
@@ -122,7 +113,11 @@ class Pattern:
             self._classes[key] = _character_class(*key)
         return self._classes[key]
 
-    def _union(self, entries: Iterable[tuple[_State, ...]]) -> tuple[_State, ...]:
+    def _add(self, state: State) -> tuple[State]:
+        self._states.append(state)
+        return (state,)
+
+    def _union(self, entries: Iterable[tuple[State, ...]]) -> tuple[State, ...]:
         return tuple(dict.fromkeys(state for entry in entries for state in entry))
 
     def _charge(self, steps: int) -> None:
@@ -141,7 +136,9 @@ def compile_all(sources: Iterable[str]) -> tuple[Pattern, ...]:
     return tuple(patterns)
 
 
+@cache
 def _anchor(name: str, flags: int) -> Callable[[str, str], bool]:
+    """Equal anchors share one function, so that a character is tried once for all of them."""
     if name.endswith("BOUNDARY"):
         word = re.compile(r"\w", flags & re.ASCII).match
         wanted = name == "AT_BOUNDARY"
@@ -171,53 +168,41 @@ def _character_class(items: _ClassItems, negated: bool, flags: int) -> Callable[
     return accepts
 
 
+@lru_cache(maxsize=16)
+def _automaton_of(patterns: tuple[Pattern, ...]) -> Automaton:
+    """The choices of a request share one, and so do all requests that have only the operator's patterns."""
+    return Automaton(
+        [state for pattern in patterns for state in reversed(pattern._states)],
+        [state for pattern in patterns for state in pattern.entry],
+        [pattern._states[0] for pattern in patterns],
+    )
+
+
 class PatternScanner:
-    """Follows every match in progress at once, and remembers for each state the earliest start."""
+    """Follows every match in progress at once. `ranks` has the patterns in the order of their ranks."""
 
     def __init__(self, ranks: Mapping[Pattern, int]) -> None:
-        self._ranks = ranks
-        self._running: dict[Pattern, dict[_State, int]] = {pattern: {} for pattern in ranks}
+        self._ranks = list(ranks.values())
+        self._automaton = _automaton_of(tuple(ranks))
+        self._ages = self._automaton.start
         self._recent = ""
-
-    @property
-    def pending(self) -> int | None:
-        return min((next(iter(starts.values())) for starts in self._running.values() if starts), default=None)
+        self.pending: int | None = None
 
     def scan(self, piece: str, offsets: Sequence[int], armed: bool) -> Hit | None:
+        automaton, before = self._automaton, self._recent[-1:]
+        self._recent = self._recent[-MAX_MATCH_LENGTH:] + piece
+        if not piece or (self.pending is None and not any(map(automaton.can_begin, piece))):
+            return None
         for consumed, (char, offset) in enumerate(zip(piece, offsets, strict=True), 1):
-            before = self._recent[-1:]
-            self._recent = self._recent[-MAX_MATCH_LENGTH:] + char
-            for pattern, running in self._running.items():
-                advanced = _advance(running, pattern.entry, offset, before, char)
-                matched = advanced.pop(_MATCHED, None)
-                if armed and matched is not None:
-                    return Hit(consumed, self._ranks[pattern], matched, self._recent[matched - offset - 1 :])
-                self._running[pattern] = advanced
+            self._ages, before = automaton.step(self._ages, before, char), char
+            if (match := automaton.match(self._ages)) and armed:
+                (first, length), end = match, len(self._recent) - len(piece) + consumed
+                return Hit(
+                    consumed, self._ranks[first], offset + 1 - length, self._recent[end - length : end]
+                )
+        oldest = int(self._ages[self._ages.argmax()])  # Several times as fast as `max` on a small array.
+        self.pending = offset + 1 - oldest if oldest else None
         return None
 
     def skip(self, piece: str) -> None:
-        self._recent = ""
-        for running in self._running.values():
-            running.clear()
-
-
-def _advance(
-    running: dict[_State, int], entry: Sequence[_State], offset: int, before: str, char: str
-) -> dict[_State, int]:
-    """The states after `char`, each with its earliest start. Like `running`, they are ordered by it."""
-    for state in entry:
-        running.setdefault(state, offset)
-    advanced: dict[_State, int] = {}
-    passed: set[_State] = set()
-    waiting = list(reversed(running.items()))
-    while waiting:
-        state, start = waiting.pop()
-        if state.accepts is not None:
-            if state.accepts(char):
-                for following in state.then:
-                    advanced.setdefault(following, start)
-        elif state.holds is not None and state not in passed and state.holds(before, char):
-            passed.add(state)
-            for following in state.then:
-                waiting.append((following, start))
-    return advanced
+        self._recent, self._ages, self.pending = "", self._automaton.start, None

@@ -1,5 +1,11 @@
-import pytest
+import re
+from unittest import mock
 
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from turnstile.stops import automaton
 from turnstile.stops.patterns import MAX_MATCH_LENGTH, PatternError, PatternScanner, compile_all
 
 EMPTY, LONG, COSTLY, INVALID = "without taking any text", "more than 1024", "steps a character", "not a valid"
@@ -65,3 +71,25 @@ def test_a_pattern_at_the_limits_still_matches(source, text, found):
     (pattern,) = compile_all([source])
     hit = PatternScanner({pattern: 0}).scan(text, range(len(text)), True)
     assert (hit.text, hit.start) == (found, len(text) - len(found))
+
+
+@given(
+    st.lists(st.sampled_from([r"\b", r"\B", "^", "a?", " ?", r"(?:\b|\B)", r"(?:\b|a)", "."]), max_size=8),
+    st.text("a \n!", max_size=10),
+    st.sampled_from([0, 3, 1024]),
+)
+def test_a_chain_of_anchors_matches_as_in_python_however_many_passes_it_takes(parts, text, edges):
+    source = f"(?m){''.join(parts)}!"
+    spans = ((start, end) for end in range(len(text) + 1) for start in range(end))
+    expected = next((span for span in spans if re.compile(source).fullmatch(text, *span)), None)
+    with mock.patch.object(automaton, "_EDGES_A_PASS", edges):
+        hit = PatternScanner({compile_all([source])[0]: 0}).scan(text, range(len(text)), True)
+    assert (hit and (hit.start, hit.consumed)) == expected
+
+
+def test_the_earliest_of_many_matches_in_progress_is_pending():
+    scanner, text = PatternScanner({compile_all(["[ab].{1000}!"])[0]: 0}), "xaxxb" * 500
+    for at, char in enumerate(text):
+        scanner.scan(char, [at], True)
+        earliest = next((start for start in range(max(at - 1000, 0), at + 1) if text[start] != "x"), None)
+        assert scanner.pending == earliest
