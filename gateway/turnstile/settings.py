@@ -1,10 +1,12 @@
 """The operator's settings: `TURNSTILE_*` variables, over a YAML file named by `TURNSTILE_CONFIG`."""
 
 import json
+import logging
 import os
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property
@@ -25,8 +27,10 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 from pydantic_settings import (
     BaseSettings,
+    EnvSettingsSource,
     NoDecode,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
@@ -40,9 +44,13 @@ from turnstile.stops.loops import LoopRule
 from turnstile.stops.patterns import Pattern, PatternError, compile_all
 from turnstile.stops.spec import MAX_STOP_IDS, MAX_STOP_LENGTH, MAX_STOPS
 
+logger = logging.getLogger(__name__)
+
 _PREFIX = "TURNSTILE_"
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _JSON_LIST = TypeAdapter(list[Any])
+_LISTS_OF_TEXTS = ("stop", "stop_regex", "end_of_turn", "encryption_keys")
+_LIKE_A_LIST = re.compile(r"""\s*\[\s*(["']).+\1[\s,]*\]?\s*""", re.DOTALL)
 
 
 def _seconds(value: object) -> object:
@@ -55,10 +63,14 @@ def _seconds(value: object) -> object:
     return value
 
 
+def _list_if_json(value: object) -> object:
+    with suppress(ValueError):
+        return _JSON_LIST.validate_json(value) if isinstance(value, str) else value
+    return value
+
+
 def _entries(value: object) -> object:
-    """One entry, a list, or a list in JSON, which is how a variable holds one. Empty entries are dropped."""
-    if isinstance(value, str) and re.match(r'\[\s*("|\]|\d+\s*[,\]])', value):
-        value = _JSON_LIST.validate_json(value)
+    """A list, or its only entry. Empty entries are dropped."""
     entries = value if isinstance(value, list | tuple) else [value]
     return [entry for entry in entries if entry not in (None, "")]
 
@@ -87,10 +99,25 @@ Texts = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
     Field(max_length=MAX_STOPS),
     BeforeValidator(_entries),
+]
+Secrets = Annotated[list[Annotated[str, Field(min_length=32)]], BeforeValidator(_entries)]
+Ids = Annotated[
+    list[NonNegativeInt],
+    Field(max_length=MAX_STOP_IDS),
+    BeforeValidator(lambda value: _entries(_list_if_json(value))),  # "[1, 2]" cannot be meant as one id.
     NoDecode,
 ]
-Secrets = Annotated[list[Annotated[str, Field(min_length=32)]], BeforeValidator(_entries), NoDecode]
-Ids = Annotated[list[NonNegativeInt], Field(max_length=MAX_STOP_IDS), BeforeValidator(_entries), NoDecode]
+
+
+class _Variables(EnvSettingsSource):
+    """A variable holds a list of texts as JSON. One that holds anything else is the list's only entry."""
+
+    def decode_complex_value(self, field_name: str, field: FieldInfo, value: Any) -> Any:
+        if field_name not in _LISTS_OF_TEXTS:
+            return super().decode_complex_value(field_name, field, value)
+        if isinstance(read := _list_if_json(value), str) and _LIKE_A_LIST.fullmatch(read):
+            logger.warning("The variable for %s is no valid JSON, so all of it is one entry.", field_name)
+        return read
 
 
 class _Section(BaseModel):
@@ -110,7 +137,7 @@ class HistorySettings(_Section):
 
 
 class ProfileSettings(_Section):
-    end_of_turn: Annotated[Texts | None, NoDecode] = None
+    end_of_turn: Texts | None = None
     closer: str | None = None
     keeps_eos: bool | None = None
     trims_replies: bool | None = None
@@ -161,12 +188,13 @@ class Settings(BaseSettings):
     max_body_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(32 * 2**20)
     max_body_time: Timeout = 60
     max_json_depth: Annotated[int, Field(ge=8, le=256)] = 64
-    max_json_containers: PositiveInt = 50_000
-    max_json_values: PositiveInt = 1_100_000
-    max_messages: PositiveInt = 4096
-    max_tools: PositiveInt = 512
-    max_choices: PositiveInt = 1024
+    max_json_containers: PositiveInt = 500_000
+    max_json_values: PositiveInt = 5_000_000
+    max_messages: PositiveInt = 32768
+    max_tools: PositiveInt = 8192
+    max_choices: PositiveInt = 8192
 
+    speedups: bool = True
     cpu_fallback: bool = True
     allow_untested_vllm: bool = False
 
@@ -227,7 +255,7 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return env_settings, init_settings  # The file arrives as arguments, and a variable beats it.
+        return _Variables(settings_cls), init_settings  # The file arrives as arguments. A variable beats it.
 
 
 def load() -> Settings:

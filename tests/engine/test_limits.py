@@ -1,13 +1,17 @@
 """Bodies that are too much, and bodies as people really send them."""
 
+import asyncio
 import json
 import re
 
+import anthropic
+import openai
 import pytest
 
 from tests.support.apis import PATHS, ask, post, request_body, user
 from tests.support.checkpoint import prompt_ids
 from tests.support.script import say
+from tests.support.server import KEY
 from tests.support.sockets import raw_request, read_response
 
 CHAT = PATHS["chat"]
@@ -29,6 +33,14 @@ def test_a_large_body_of_no_stated_length_is_refused_when_it_passes_the_limit(se
         assert read_response(connection)[0] == 413
 
 
+@pytest.mark.parametrize("sdk", [openai.AsyncOpenAI, anthropic.AsyncAnthropic, openai.OpenAI])
+def test_an_sdk_that_sends_all_of_a_large_body_gets_the_413(server, sdk):
+    client = sdk(base_url=server.url, api_key=KEY, default_headers=server.http.headers, max_retries=0)
+    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError), match="33554432 bytes") as raised:
+        asyncio.run(client.post(CHAT, cast_to=object, body={"messages": [user("a" * 2**26)]}))
+    assert raised.value.status_code == 413
+
+
 def test_a_body_that_never_arrives_is_given_up_on(server):
     with raw_request(server, CHAT, b"{", headers={"Content-Length": 100}) as connection:
         status, body = read_response(connection)
@@ -38,26 +50,24 @@ def test_a_body_that_never_arrives_is_given_up_on(server):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"messages": [user("a")] * 4097}, "has 4097 entries"),
+        ({"messages": [user("a")] * 32769}, "has 32769 entries"),
         ({"metadata": json.loads("[" * 65 + "]" * 65)}, "levels of nesting"),
-        ({"metadata": [[]] * 60_000}, "objects and arrays"),
-        ({"metadata": [0] * 1_200_000}, "values"),
-        ({"metadata": [0.5] * 600_000}, "values"),
-        ({"metadata": [1e30] * 600_000}, "values"),
+        ({"metadata": [[]] * 500_001}, "objects and arrays"),
+        ({"metadata": [0] * 5_000_002}, "values"),
         (dict.fromkeys(map(str, range(1025)), 0), "fields, and this server's limit is 1024"),
-        ({"messages": [user([{"type": "text", "text": "a"}] * 8193)]}, "parts and tool calls"),
-        ({"tools": [1] * 513}, "`tools` has 513 entries"),
-        ({"allowed_token_ids": [None] * 4097}, "`allowed_token_ids` has 4097 entries"),
-        ({"messages": [user([{"type": "tool_result", "content": ["a"] * 8193}])]}, "inside its parts"),
-        ({"messages": [{"tool_calls": [{"function": NESTED}]}]}, "values in tool calls"),
-        ({"messages": [{"type": "function_call", **NESTED}]}, "values in tool calls"),
-        *(
-            ({"messages": [{"type": "function_call", "arguments": json.dumps(many)}]}, "values in tool calls")
-            for many in ([0.5] * 600_000, [1e30] * 600_000, dict.fromkeys(range(300_000), 0))
+        ({"messages": [user([{"type": "text", "text": "a"}] * 65537)]}, "parts and tool calls"),
+        ({"tools": [1] * 8193}, "`tools` has 8193 entries"),
+        ({"allowed_token_ids": [None] * 524_289}, "`allowed_token_ids` has 524289 entries"),
+        ({"messages": [user([{"type": "tool_result", "content": ["a"] * 65537}])]}, "inside its parts"),
+        ({"messages": [{"tool_calls": [{"function": NESTED}] * 2}]}, "arrays in tool calls"),
+        ({"messages": [{"type": "function_call", **NESTED}] * 2}, "arrays in tool calls"),
+        (
+            {"messages": [{"type": "function_call", "arguments": "[0" + ",0" * 5_000_001}]},
+            "values in tool calls",
         ),
-        ({"tools": [{"type": "namespace", "tools": [{}] * 513}]}, "513 tools in namespaces"),
+        ({"tools": [{"type": "namespace", "tools": [{}] * 8193}]}, "8193 tools in namespaces"),
         ({"bad_words": ["word " * 7000]}, "`bad_words` has 35000 characters"),
-        ({"n": 1025}, "limit of 1024"),
+        ({"n": 8193}, "limit of 8192"),
     ],
 )
 def test_a_body_past_a_limit_is_refused_and_told_which(server, chat_api, fields, cause):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from turnstile.api import body
+from turnstile.api import body, counts
 from turnstile.errors import Refusal
 from turnstile.settings import Settings
 
@@ -37,3 +37,20 @@ def test_brackets_count_only_outside_strings_wherever_the_slices_fall(value, siz
             parse(value, max_json_depth=depth - 1)
         with pytest.raises(Refusal, match="objects and arrays"):
             parse(value, max_json_containers=containers - 1)
+
+
+def commas(value):
+    inner = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+    return max(len(inner) - 1, 0) + sum(map(commas, inner))
+
+
+@given(st.lists(JSON | st.floats(allow_nan=False), min_size=2), st.integers(2, 40))
+def test_values_are_counted_by_their_commas_alone_in_a_body_and_in_its_tool_calls(value, size):
+    calls = {"input": [{"arguments": '"cut, in, a, string'}, {"arguments": json.dumps(value)}]}
+    with mock.patch.object(body, "_SLICE", size), mock.patch.object(counts, "_SLICE", size):
+        assert parse(value, max_json_values=commas(value)) == value
+        counts.check_messages(calls, "input", Settings.model_construct(max_json_values=commas(value)))
+        with pytest.raises(Refusal, match="values"):
+            parse(value, max_json_values=commas(value) - 1)
+        with pytest.raises(Refusal, match="values in tool calls"):
+            counts.check_messages(calls, "input", Settings.model_construct(max_json_values=commas(value) - 1))

@@ -44,7 +44,14 @@ def load(monkeypatch, tmp_path):
         ("stop: END", "stop", ["END"]),
         ("stop: '[INST]'", "stop", ["[INST]"]),
         ('stop: ["", "\\n", \'\\n\']', "stop", ["\n", "\\n"]),
+        ('stop: "[]"', "stop", ["[]"]),
+        ("stop: '[1]'", "stop", ["[1]"]),
+        ("""stop: '["a", "b"]'""", "stop", ['["a", "b"]']),
+        ("stop: []", "stop", []),
+        ("stop_regex: '[0,1]{8}'", "stop_regex", ["[0,1]{8}"]),
+        ("stop_regex: '[0,1]'", "stop_regex", ["[0,1]"]),
         ("stop_token_ids: 7", "stop_token_ids", [7]),
+        ("stop_token_ids: '[7, 8]'", "stop_token_ids", [7, 8]),
         ("loop_guard: off", "loop_guard", "off"),
         ("loop_guard: True", "loop_guard", "cut"),
         ("max_body_size: 8MiB", "max_body_size", 8 * 2**20),
@@ -64,6 +71,14 @@ def test_a_file_is_read_as_it_was_meant(load, file, key, value):
         ({"STOP": "42"}, "stop", ["42"]),
         ({"STOP": '["a", "\\n"]'}, "stop", ["a", "\n"]),
         ({"STOP_REGEX": "[0-9]"}, "stop_regex", ["[0-9]"]),
+        ({"STOP_REGEX": "[0,1]{8}"}, "stop_regex", ["[0,1]{8}"]),
+        ({"STOP_REGEX": """["']!"""}, "stop_regex", ["""["']!"""]),
+        ({"STOP": "[]"}, "stop", []),
+        ({"STOP": ' ["a"]\n'}, "stop", ["a"]),
+        ({"STOP": '"a"'}, "stop", ['"a"']),
+        ({"STOP": '{"a": 1}'}, "stop", ['{"a": 1}']),
+        ({"STOP": "null"}, "stop", ["null"]),
+        ({"STOP_TOKEN_IDS": "7"}, "stop_token_ids", [7]),
         ({"STOP_TOKEN_IDS": "[1, 2]"}, "stop_token_ids", [1, 2]),
         ({"LOOP_GUARD": "False"}, "loop_guard", "off"),
         (
@@ -84,6 +99,27 @@ def test_a_variable_sets_one_key_of_a_section(load):
 
 
 @pytest.mark.parametrize(
+    ("file", "variables", "ends"),
+    [
+        ("profile: {end_of_turn: '[]'}", {}, ["[]"]),
+        (None, {"PROFILE__END_OF_TURN": '["a", "b"]'}, ["a", "b"]),
+        (None, {"PROFILE__END_OF_TURN": "[/INST]"}, ["[/INST]"]),
+        (None, {"PROFILE": '{"end_of_turn": "[]"}'}, ["[]"]),
+    ],
+)
+def test_a_list_in_a_section_is_read_as_any_other(load, file, variables, ends):
+    assert load(file, **variables).profile.end_of_turn == ends
+
+
+@pytest.mark.parametrize(
+    ("value", "warns"), [(r'["\d"]', True), ("['a', 'b']", True), ('["a", "b"', True), ("[ab]", False)]
+)
+def test_a_variable_that_only_looks_like_a_list_is_one_entry_and_the_log_says_so(load, caplog, value, warns):
+    assert load(STOP=value).stop == [value]
+    assert ("stop is no valid JSON" in caplog.text) is warns
+
+
+@pytest.mark.parametrize(
     ("file", "variables", "message"),
     [
         ("drain_tme: 3", {}, "no setting drain_tme; did you mean drain_time?"),
@@ -94,6 +130,7 @@ def test_a_variable_sets_one_key_of_a_section(load):
         ("drain_time: yes", {}, "drain_time is wrong"),
         ("drain_time: 1\ndrain_time: 2", {}, "drain_time twice"),
         ("stop: no", {}, "stop is wrong"),
+        (None, {"STOP": "[1, 2]"}, "stop is wrong"),
         ("stop_regex: a+", {}, "stop_regex is wrong"),
         ("store: postgres://user:secret@db", {}, "store is wrong"),
         ("history: {stop_words: drop, tokens: sampled}", {}, "history is wrong"),

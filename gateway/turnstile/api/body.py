@@ -2,23 +2,21 @@
 
 import asyncio
 import json
-from collections.abc import Iterator
+from contextlib import suppress
 from http import HTTPStatus
-from itertools import accumulate
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import Message, Receive, Send
 
-from turnstile.api.counts import values_in
+from turnstile.api.sizes import sizes
 from turnstile.errors import Refusal
 from turnstile.settings import Settings
 
 _SLICE = 2**19
-_LONGEST_NUMBER = 32
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_LINGER_SECONDS = 2
+"""How long the rest of a refused body may pause."""
 
 
 async def read_body(headers: Headers, receive: Receive, limits: Settings) -> bytes:
@@ -49,12 +47,35 @@ async def read_body(headers: Headers, receive: Receive, limits: Settings) -> byt
     return b"".join(chunks)
 
 
+def lingering(send: Send, receive: Receive, limits: Settings) -> Send:
+    """`send`, for a refusal that closes the connection while the client may still be sending its body.
+
+    Closing a socket with unread data resets it, and many clients then never see the answer. So the rest
+    of the body is read and thrown away, after the answer has been sent and before the connection is closed.
+    """
+
+    async def send_and_linger(message: Message) -> None:
+        if message["type"] != "http.response.body":
+            return await send(message)
+        await send({**message, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limits.max_body_time):
+                while (await asyncio.wait_for(receive(), _LINGER_SECONDS)).get("more_body"):
+                    pass
+        return await send({"type": "http.response.body"})
+
+    return send_and_linger
+
+
 async def parse_json(raw: bytes, charset: str | None, limits: Settings) -> Any:
-    """Parsing cannot be interrupted, so first the shape is measured, in slices that can."""
+    """Parsing cannot be interrupted, so first the body is measured, in slices that can."""
     try:
         raw = _as_utf8(raw, charset)
-        for _ in _measure(raw, limits):
-            await asyncio.sleep(0)
+        for size in sizes(raw, _SLICE):
+            if excess := size.excess(limits):
+                raise Refusal(f"The request body has {excess}.")
+            if len(raw) > _SLICE:
+                await asyncio.sleep(0)
         return json.loads(raw)
     except Refusal:
         raise
@@ -70,31 +91,3 @@ def _as_utf8(raw: bytes, charset: str | None) -> bytes:
         except UnicodeDecodeError:
             encoding = "cp1252"
     return raw if encoding == "utf-8" else raw.decode(encoding).encode()
-
-
-def _measure(raw: bytes, limits: Settings) -> Iterator[None]:
-    """Refuse JSON that is too deep or has too many parts. Yields between slices."""
-    depth = containers = values = 0
-    in_string = escaped = False
-    for start in range(0, len(raw), _SLICE):
-        if start:
-            yield
-        piece = raw[start + escaped : start + _SLICE].replace(b"\\\\", b"")
-        escaped = piece.endswith(b"\\")
-        stretches = piece.replace(b'\\"', b"").split(b'"')
-        structure = b"".join(stretches[in_string::2]).translate(None, b" \t\r\n")
-        in_string ^= len(stretches) % 2 == 0
-
-        brackets = structure.translate(None, _NOT_BRACKETS)
-        depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=depth))
-        depth = depths[-1]
-        containers += brackets.count(b"[") + brackets.count(b"{")
-        # A very long number costs more to parse than a short one.
-        values += max(values_in(structure.decode("latin-1")), len(structure) // _LONGEST_NUMBER)
-        for count, limit, what in (
-            (max(depths), limits.max_json_depth, "levels of nesting"),
-            (containers, limits.max_json_containers, "objects and arrays"),
-            (values, limits.max_json_values, "values"),
-        ):
-            if count > limit:
-                raise Refusal(f"The request body has more than this server's limit of {limit} {what}.")

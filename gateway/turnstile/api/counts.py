@@ -6,19 +6,16 @@ vLLM validates, parses or tokenizes each of them without letting another request
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from turnstile.api.sizes import NOTHING, sizes
 from turnstile.errors import Refusal
 from turnstile.settings import Settings
 
+_SLICE = 2**16
 _FIELDS = 1024
 _PARTS_A_MESSAGE = 2
 _BAD_WORD_CHARACTERS = 32768
-_VALUES_A_BRACKET = 4
-_WEIGHTS = {",": 1, ".": 1, "e": 1, "E": 1, ":": 3}
-
-
-def values_in(text: str) -> int:
-    """In a piece of JSON. A fraction, an exponent or a key costs more to parse than a whole number does."""
-    return sum(weight * text.count(mark) for mark, weight in _WEIGHTS.items())
+_OTHER_ENTRIES = 2**19
+"""Enough for a `logit_bias` on every token of the largest vocabularies."""
 
 
 def check_fields(body: Mapping[str, Any]) -> None:
@@ -40,7 +37,7 @@ def check_messages(body: Mapping[str, Any], field: str, settings: Settings) -> N
     _check(field, len(parts), limit, "parts and tool calls")
     _check(field, len(_within(parts)), limit, "entries inside its parts")
     calls = [*messages, *(part.get("function") for part in parts if isinstance(part, dict))]
-    _check(field, sum(map(_argument_values, calls)), settings.max_json_values, "values in tool calls")
+    _check_arguments(field, calls, settings)
 
 
 def check_counts(body: Mapping[str, Any], n: int, settings: Settings) -> int:
@@ -55,8 +52,8 @@ def check_counts(body: Mapping[str, Any], n: int, settings: Settings) -> int:
             _check(field, len(value), settings.max_tools, "entries")
             grouped = _within({"tools": tool.get("tools")} for tool in value if isinstance(tool, dict))
             _check(field, len(grouped), settings.max_tools, "tools in namespaces")
-        elif not (field in ("prompt", "allowed_token_ids") and set(map(type, value)) == {int}):
-            _check(field, len(value), settings.max_messages, "entries")
+        elif len(value) > _OTHER_ENTRIES and not (field == "prompt" and set(map(type, value)) == {int}):
+            _check(field, len(value), max(_OTHER_ENTRIES, settings.max_messages), "entries")
         if field == "bad_words":
             characters = sum(len(word) for word in value if isinstance(word, str))
             _check(field, characters, _BAD_WORD_CHARACTERS, "characters")
@@ -83,12 +80,18 @@ def _within(objects: Iterable[object]) -> list[Any]:
     return found
 
 
-def _argument_values(call: object) -> int:
+def _check_arguments(field: str, calls: Iterable[object], settings: Settings) -> None:
     """A call's arguments are JSON inside a string, which the body's own measure passed over."""
-    text = call.get("arguments") if isinstance(call, dict) else None
-    if not isinstance(text, str):
-        return 0
-    return values_in(text) + _VALUES_A_BRACKET * (text.count("[") + text.count("{"))
+    given = (call.get("arguments") for call in calls if isinstance(call, dict))
+    texts = [text for text in given if isinstance(text, str)]
+    if sum(map(len, texts)) <= min(settings.max_json_containers, settings.max_json_values):
+        return
+    total = NOTHING
+    for text in texts:
+        for size in sizes(text.encode(errors="replace"), _SLICE, total):
+            total = size._replace(depth=0)  # Arguments that are too deep are given to the template as a text.
+            if excess := total.excess(settings):
+                raise Refusal(f"`{field}` has {excess} in tool calls.", field)
 
 
 def _check(field: str, count: int, limit: int, what: str) -> None:

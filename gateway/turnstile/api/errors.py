@@ -31,7 +31,7 @@ def error_event(refusal: Refusal) -> dict[str, Any]:
 
 
 def error_response(refusal: Refusal, path: str, *, close: bool = False) -> Response:
-    """With `close`, the connection ends here, so that the server does not read the rest of the body."""
+    """With `close`, the connection ends here, and takes no further request."""
     body = openai_error(refusal)
     if error_shape(path) == "anthropic":
         kind = _ANTHROPIC_TYPES.get(refusal.status, "invalid_request_error")

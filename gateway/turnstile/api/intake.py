@@ -1,5 +1,6 @@
 """The middleware through which every request with a body passes."""
 
+from http import HTTPStatus
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
@@ -9,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from turnstile.api.body import parse_json, read_body
+from turnstile.api.body import lingering, parse_json, read_body
 from turnstile.api.connection import Connection
 from turnstile.api.counts import check_fields, check_messages
 from turnstile.api.errors import error_response
@@ -26,6 +27,9 @@ from turnstile.inflight.turn import Turn, current_turn
 from turnstile.pacing import let_others_run
 from turnstile.sessions.repeats import CLAIM, HEADER
 from turnstile.settings import Settings
+
+PARSED_BODY = "turnstile.body"
+"""The key in a request's scope under which its body stands, as the bytes that are passed on and as parsed."""
 
 _LARGE = 2**20
 
@@ -54,6 +58,8 @@ class Intake:
         except Refusal as refusal:
             if body and isinstance(transfer := body.get("kv_transfer_params"), dict):
                 await gateway.engine.reject(transfer, headers)
+            if raw is None and refusal.status is HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+                send = lingering(send, receive, gateway.settings)
             close = raw is None or gateway.inflight.draining
             await error_response(refusal, path, close=close)(scope, receive, send)
         return None
@@ -112,6 +118,8 @@ class Intake:
         async with gateway.serving(turn), connection.watched():
             if turn.api.row.takes_items and await fill_in(body, turn, gateway):
                 raw = await _serialised(body, large=len(raw) > _LARGE)
+            elif not turn.api.row.takes_items:  # A turn keeps its items, which nobody else may change.
+                scope[PARSED_BODY] = raw, body
             MutableHeaders(scope=scope)["content-length"] = str(len(raw))
             return await self._app(scope, _replaying(raw, connection.receive), connection.send)
 
