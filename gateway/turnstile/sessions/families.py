@@ -12,7 +12,7 @@ deleted turn is left, and every process sees from the edition that what it has c
 """
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -48,11 +48,13 @@ class Link:
 
 @dataclass(frozen=True, slots=True)
 class Lineage:
-    members: Sequence[Member]
+    members: Iterator[Member]
     """A response and its living ancestors, nearest first."""
     family: str
     edition: bytes | None
     """None if the store had no room for one."""
+    reading: object
+    """Stays the same for as long as this process has seen the family only grow."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,12 @@ class _Tree:
     edition: bytes | None
     read_at: float = field(default_factory=time.monotonic)
     parents: dict[Member, Member | None] = field(default_factory=dict)
+    reading: object = field(default_factory=object)
+
+    def line(self, member: Member | None) -> Iterator[Member]:
+        while member:
+            yield member
+            member = self.parents[member]
 
     @property
     def footprint(self) -> int:
@@ -105,11 +113,7 @@ class Families:
         tree.parents.update(zip(living, [*living[1:], joined], strict=False))
         if tree.edition:
             self._cache[family] = tree
-        members, at = [], living[0] if living else joined
-        while at:
-            members.append(at)
-            at = tree.parents[at]
-        return Lineage(members, family, tree.edition)
+        return Lineage(tree.line(living[0] if living else joined), family, tree.edition, tree.reading)
 
     async def without(self, owner: str, family: str, link: Link) -> Write:
         """What becomes of the family's folder when the response with this link is deleted."""

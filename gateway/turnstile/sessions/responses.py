@@ -25,7 +25,7 @@ from turnstile.sessions.cache import Cache
 from turnstile.sessions.codec import decode, encode, folder_of
 from turnstile.sessions.entries import CACHE_SIZE, Entry
 from turnstile.sessions.events import EventWriter
-from turnstile.sessions.families import Families, Link
+from turnstile.sessions.families import Families, Lineage, Link, Member
 from turnstile.sessions.following import Cursor
 from turnstile.sessions.hangups import BEFORE_A_REFUSAL, wait_for_kept_turn
 from turnstile.sessions.items import Item
@@ -38,6 +38,8 @@ from turnstile.settings import Settings
 _ANCESTORS = 32
 _BATCH = 64
 """How many entries to read at once, so that other requests run in between."""
+_LINE_BYTES = 128
+"""What a line takes for each turn, besides the turn's entry."""
 _GRACE_TRIES, _GRACE_PAUSE = 8, 0.25
 """After an outage, a running response's process needs a moment to take its lease back."""
 
@@ -58,6 +60,19 @@ class Chain:
     """The link for a response that follows this chain."""
     family: str = ""
     edition: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Line:
+    """The turns of a chain, kept under its last response so that the next turn need not gather them again."""
+
+    reading: object = None
+    entries: Sequence[Entry] = ()
+    folders: Sequence[str] = ()
+    footprint: int = 0
+
+
+_NO_LINE = _Line()
 
 
 class Responses:
@@ -188,13 +203,26 @@ class Responses:
         last = Link(**decode(stored))
         lineage = await self._families.lineage(owner, folder, last, family.decode() if family else None)
         # Deleted ones stay in, so that whoever follows the chain comes by their gaps, and renews them.
-        members, ancestors = lineage.members, [(folder, last.version), *last.ancestors][:_ANCESTORS]
-        return Chain(
-            await self._entries(members[::-1]),
-            [folder for folder, _ in members],
-            Link(ancestors, last.conversation),
-            lineage.family,
-            lineage.edition,
+        link = Link([(folder, last.version), *last.ancestors][:_ANCESTORS], last.conversation)
+        line = self._cache["line", last.version] = await self._line(lineage)
+        return Chain(line.entries, line.folders, link, lineage.family, lineage.edition)
+
+    async def _line(self, lineage: Lineage) -> _Line:
+        """That of the nearest ancestor which has one, made longer. The ancestor's own is given up."""
+        new: list[Member] = []
+        for folder, version in lineage.members:
+            earlier: _Line = self._cache.pop(("line", version), _NO_LINE)
+            if earlier.reading is lineage.reading:
+                break
+            new.append((folder, version))
+        else:
+            earlier = _NO_LINE
+        entries = await self._entries(new[::-1])
+        return _Line(
+            lineage.reading,
+            [*earlier.entries, *entries],
+            [*(folder for folder, _ in new), *earlier.folders],
+            earlier.footprint + sum(_LINE_BYTES + entry.footprint for entry in entries),
         )
 
     async def _entries(self, turns: Sequence[tuple[str, str]]) -> list[Entry]:
