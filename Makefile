@@ -6,14 +6,15 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 
 # These start many engines, or a cluster, for which `make test` has no time.
-ENGINES := tests/shapes tests/cli/test_check_stock.py tests/engine/test_api_processes.py tests/engine/test_start.py
+ENGINES := tests/shapes tests/cli/test_check_stock.py $(addprefix tests/engine/test_,api_processes.py start.py \
+	speedups.py plain_streams.py)
 CLUSTER := $(addprefix tests/ops/test_,pods.py database.py cluster.py autoscaling.py image.py)
 
 # These need none of the shared servers, so a second pytest runs them beside the rest. The hungriest for
 # memory come first, when the rest has the fewest servers up.
 APART := tests/engine/test_builtin_tools.py tests/engine/test_engine_failure.py tests/cpu tests/test_names.py \
 	tests/test_install.py tests/ops/test_chart.py tests/ops/test_tls.py \
-	$(addprefix tests/engine/test_,harmony.py images.py mistral.py drain.py trainers.py plain_streams.py) tests/unit
+	$(addprefix tests/engine/test_,harmony.py images.py mistral.py drain.py trainers.py) tests/unit
 
 # What is tried on another release of vLLM: each job on each API, and all that differs between releases.
 VITAL := tests/test_install.py $(addprefix tests/engine/test_,hooks.py releases.py scheduling.py stops.py \

@@ -2,20 +2,24 @@
 
 A tokenizer first splits its input at control tokens, and then works on each stretch alone. So a
 prompt cut just before such a token has the ids of its pieces, end to end, and the pieces of earlier
-turns can come from a cache.
+turns can come from a cache. The start of a long prompt is also kept in *runs* of many pieces,
+which are quicker to find and to join.
 """
 
 import re
 import sys
 from array import array
-from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import product
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
 Encode = Callable[[str], Awaitable[list[int]]]
 
 _ENTRY_OVERHEAD = 300
+_RUN = 2**14
+"""The fewest characters of a run."""
 _AWKWARD = ("", " ", "\n", "a", " a ", "\n\né", "<")
 
 
@@ -38,6 +42,29 @@ def _where_unrivalled(token: str, added: Collection[str]) -> str:
     return pattern
 
 
+class _Run(NamedTuple):
+    ids: Sequence[int]
+    packed: bytes
+
+
+class PackedIds(list[int]):
+    """Ids that also come as 32-bit numbers, until the list is changed."""
+
+    packed: bytes | None = None
+
+
+def _unpacking(change: Callable[..., Any]) -> Callable[..., Any]:
+    def changed(ids: PackedIds, *args: Any, **kwargs: Any) -> Any:
+        ids.packed = None
+        return change(ids, *args, **kwargs)
+
+    return changed
+
+
+for _name in vars(list).keys() - dir(tuple) - {"copy", "__reversed__"}:
+    setattr(PackedIds, _name, _unpacking(getattr(list, _name)))
+
+
 class PieceCache:
     """`cuts` are the tokens to cut before, with their ids. It holds at most about `size` bytes.
 
@@ -51,28 +78,61 @@ class PieceCache:
         self._encode = encode
         self._cut_ids = frozenset(cuts.values())
         self._cut = re.compile("|".join(_where_unrivalled(cut, added) for cut in cuts))
-        self._pieces: LRUCache[tuple[Hashable, str], tuple[int, array[int]]] = LRUCache(
-            size, lambda entry: entry[0]
-        )
+        self._kept: LRUCache[Hashable, tuple[int, Any]] = LRUCache(size, lambda entry: entry[0])
+        self._ints: dict[int, int] = {}
 
     async def encode(self, text: str, owner: Hashable) -> list[int]:
         """An `owner` hits only what it put in, so that timing tells it nothing of another's text."""
-        pieces = self._cut_up(text)
-        known = {piece: entry[1] for piece in pieces if (entry := self._pieces.get((owner, piece)))}
+        runs, start = list[_Run](), 0
+        while (cut := self._cut.search(text, start + _RUN)) and (
+            entry := self._kept.get((owner, text[start : cut.start()], _Run))
+        ):
+            runs.append(entry[1])
+            start = cut.start()
+        pieces = self._cut_up(text[start:])
+        if (encoded := await self._encode_pieces(pieces, owner)) is None:
+            return await self._encode(text)
+        runs += self._as_runs(pieces, encoded, owner)
+        ids = PackedIds(runs[0].ids)
+        for run in runs[1:]:
+            ids += run.ids
+        ids.packed = b"".join(run.packed for run in runs)
+        return ids
+
+    async def _encode_pieces(self, pieces: list[str], owner: Hashable) -> "list[array[int]] | None":
+        """None if they cannot be tokenized apart after all."""
+        known = {piece: entry[1] for piece in pieces if (entry := self._kept.get((owner, piece)))}
         if new := [piece for piece in dict.fromkeys(pieces) if piece not in known]:
             joined = "".join(new)
             encoded = self._split(await self._encode(joined))
             # Text can come out as a cut token, as an unknown word does, and a new neighbour can overlap one.
             if len(encoded) != len(new) or self._cut_up(joined) != new:
-                return await self._encode(text)
+                return None
             for piece, ids in zip(new, encoded, strict=True):
                 known[piece] = ids
-                if (size := sys.getsizeof(piece) + 4 * len(ids) + _ENTRY_OVERHEAD) <= self._pieces.maxsize:
-                    self._pieces[owner, piece] = size, ids
-        whole = array("I")
-        for piece in pieces:
-            whole += known[piece]
-        return whole.tolist()
+                self._keep((owner, piece), ids, sys.getsizeof(piece) + 4 * len(ids))
+        return [known[piece] for piece in pieces]
+
+    def _as_runs(self, pieces: list[str], encoded: "list[array[int]]", owner: Hashable) -> Iterator[_Run]:
+        """Each is kept but the last, which the next turn will make longer."""
+        start = length = 0
+        for end, piece in enumerate(pieces, 1):
+            length += len(piece)
+            if length >= _RUN or end == len(pieces):
+                packed = b"".join(encoded[start:end])
+                ids = memoryview(packed).cast("I").tolist()
+                if end == len(pieces):
+                    yield _Run(ids, packed)
+                    return
+                # An `int` of its own for each id would take five times the memory.
+                yield (run := _Run(tuple(map(self._ints.setdefault, ids, ids)), packed))
+                text = "".join(pieces[start:end])
+                self._keep((owner, text, _Run), run, sys.getsizeof(text) + 12 * len(ids))
+                start, length = end, 0
+
+    def _keep(self, key: Hashable, value: object, size: int) -> None:
+        if size + _ENTRY_OVERHEAD <= self._kept.maxsize:
+            self._kept[key] = size + _ENTRY_OVERHEAD, value
 
     def _cut_up(self, text: str) -> list[str]:
         starts = [0, *(cut.start() for cut in self._cut.finditer(text, 1))]

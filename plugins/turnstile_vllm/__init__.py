@@ -22,10 +22,10 @@ class Plugin:
             _check_vllm()
             from turnstile.api.install import install
             from turnstile_vllm import counting
-            from turnstile_vllm.validation import quicken_validation
+            from turnstile_vllm.speedups import speed_up_routes
 
             app.include_router(counting.router)
-            quicken_validation(app)
+            speed_up_routes(app)
             install(app)
 
     async def init_state(self, engine_client: Any, state: Any, args: Namespace) -> None:
@@ -45,10 +45,11 @@ def preflight() -> None:
             if "vllm.entrypoints.common.cli_args" in sys.modules:  # Not a worker, or vLLM's offline API.
                 _check_platform()
                 _check_vllm()
-                from turnstile_vllm import hooks
+                from turnstile_vllm import hooks, speedups
                 from turnstile_vllm.command import Command
 
                 hooks.install(Command())
+                speedups.prepare()
 
 
 @cache

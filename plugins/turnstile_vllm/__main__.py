@@ -5,15 +5,18 @@ from importlib.metadata import version
 
 from turnstile_vllm import fit, names, releases
 
-faults = list(fit.faults(names.SERVER))
+faults, skipped = list(fit.faults(names.SERVER)), list[str]()
 try:
-    from turnstile_vllm import hooks
+    from turnstile_vllm import hooks, speedups
 
     faults += hooks.faults()
+    skipped += speedups.skipped()
 except ImportError as error:
     faults.append(f"the hooks cannot be checked until this is mended: {error}")
 if releases.HAS_CPU_RUNNER:
     faults += [f"{fault} (for the CPU plugin)" for fault in fit.faults(names.CPU)]
 
 print(f"vLLM {version('vllm')} {'fails' if faults else 'passes'} the start-up check.", *faults, sep="\n  ")
+for line in skipped:
+    print(line)
 sys.exit(bool(faults))

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
+from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer, FastIncrementalDetokenizer
 
 from turnstile.gateway import Gateway
 from turnstile.inflight.engine import Choice
@@ -168,6 +168,8 @@ def _decoder(detokenizer: object) -> Callable[[int], str]:
     """vLLM's own decoding, without its matching and holding back."""
     if not isinstance(detokenizer, BaseIncrementalDetokenizer):
         return lambda token: ""
+    if isinstance(detokenizer, FastIncrementalDetokenizer):  # It never reads its `token_ids`.
+        return detokenizer.decode_next
     remember, decode_next = detokenizer.token_ids.append, detokenizer.decode_next
 
     def decode(token: int) -> str:

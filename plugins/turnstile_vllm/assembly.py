@@ -40,14 +40,13 @@ from turnstile_vllm.health import Health
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.media import media_fault
 from turnstile_vllm.outputs import Outputs
-from turnstile_vllm.plain import PlainStreams
 from turnstile_vllm.prefills import Prefills
 from turnstile_vllm.prompts import Prompts, Templates
 from turnstile_vllm.reasoning import parsed_thoughts
 from turnstile_vllm.rescue import Rescue
 from turnstile_vllm.responses import Responses
 from turnstile_vllm.resuming import Parsers
-from turnstile_vllm.savings import save_on_every_token
+from turnstile_vllm.speedups import Serving, speed_up_turns
 from turnstile_vllm.tokenizing import Tokenizing
 from turnstile_vllm.tracing import Tracing
 
@@ -146,17 +145,17 @@ async def _hook_turns(
         rescue,
         on=[llm, llm.output_processor, llm.engine_core],
     )
-    servings = [chat, state.anthropic_serving_messages, state.openai_serving_responses, state.serving_render]
+    apis = chat, state.anthropic_serving_messages, state.openai_serving_responses
+    servings = [*apis, state.serving_render]
     responses = Responses(model, calls)
     hooks.install(Chats(gateway, calls), responses, parsers, calls, on=servings)
     hooks.install(Prefills())
     count = partial(counting.count, state.openai_serving_responses)
     state.count_input_tokens = hooks.hooked(count, responses.create)
-    hooks.install(PlainStreams(chat), on=[chat])
     if model.is_harmony:
         hooks.install(Harmony(), HarmonyPrompts(llm.model_config.max_model_len), on=[online])
         hooks.install(HarmonyEvents(state.openai_serving_responses.tool_server))
-    save_on_every_token()
+    speed_up_turns(Serving(gateway, llm, *apis, prompts))
 
 
 def _hook_tracing(llm: AsyncLLM) -> Callable[[Turn], None]:

@@ -12,6 +12,7 @@ from turnstile.api.replay import LAST_EVENTS
 from turnstile.errors import Failure
 from turnstile.inflight.turn import Turn
 from turnstile_vllm.events import Events
+from turnstile_vllm.outgoing import outgoing_response
 
 
 async def in_background(
@@ -53,7 +54,7 @@ async def in_background(
     turn.detach(run())
     if (created := await unheard.get()) is None:
         raise turn.refusal or Failure()
-    return listen(created) if listening else created.response
+    return listen(created) if listening else outgoing_response(created.response)
 
 
 def _as_logged(event: BaseModel) -> str:

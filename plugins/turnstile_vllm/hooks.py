@@ -3,6 +3,7 @@
 vLLM's contract with a plugin covers only routes and app state, so each row says what has no public way.
 `check` and `install` read the same table: a start with a part missing fails here, by that part's name.
 Every other name of vLLM's that we use, public or not, is in `names.py`, which is derived from the source.
+The server can do without the modules in `speedups`, so each of those has a table of its own.
 
 A handler takes the place of its target, and is given the original before the target's own arguments. If
 its first parameter is `turn`, it runs only for a request that intake has made a turn of, and is given
@@ -29,7 +30,6 @@ from turnstile_vllm.harmony_prompts import HarmonyPrompts
 from turnstile_vllm.health import Health
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.outputs import Outputs
-from turnstile_vllm.plain import PlainStreams
 from turnstile_vllm.prefills import Prefills
 from turnstile_vllm.prompts import Prompts
 from turnstile_vllm.rescue import Rescue
@@ -70,8 +70,6 @@ HOOKS = (
          "online_renderer openai_serving_chat anthropic_serving_messages openai_serving_responses "
          "serving_render", None,
          "The objects that serve each API."),
-    Hook("fastapi._compat:ModelField", "_type_adapter", None,
-         "To quicken the validator of another's route."),
 
     # Opening a turn
     Hook(f"{_CHAT}.create_chat_completion", "request raw_request", Chats.create,
@@ -140,12 +138,6 @@ HOOKS = (
          "To hide a stop from a reply that is built from its ids."),
     Hook("vllm.parser.harmony:HarmonyParser.flush", "", Harmony.flush,
          "The same, for its last message."),
-    Hook(f"{_CHAT}.chat_completion_stream_generator", "request result_generator", PlainStreams.stream,
-         "To write the middle of a plain stream more cheaply."),
-    Hook("vllm.entrypoints.serve.engine.protocol:OpenAIBaseModel.__log_extra_fields__", "", None,
-         "To spare a stream's chunks a check that is meant for requests."),
-    Hook("vllm.v1.metrics.stats:RequestStateStats", "", None,
-         "To spare every output a slow copy."),
 
     # Closing its looping thought
     Hook(f"{_CLIENT}.add_request_async", "request", None,
@@ -241,9 +233,9 @@ def check(*instances: object) -> None:
     fit.require(faults(*instances))
 
 
-def faults(*instances: object) -> Iterator[str]:
+def faults(*instances: object, table: Sequence[Hook] = HOOKS) -> Iterator[str]:
     """The parts that are missing or have changed. Attributes are looked for on `instances`."""
-    for hook in HOOKS:
+    for hook in table:
         try:
             target = resolve_name(hook.target)
         except (ImportError, AttributeError):
@@ -260,13 +252,13 @@ def faults(*instances: object) -> Iterator[str]:
             yield f"{hook.target} has parameters that {hook.handler.__qualname__} does not take"
 
 
-def install(*parts: object, on: Sequence[object] = ()) -> None:
+def install(*parts: object, on: Sequence[object] = (), table: Sequence[Hook] = HOOKS) -> None:
     """Install the hooks whose handlers are methods of `parts`.
 
     A method is replaced on those of `on` that are instances of its class, since a subclass may override
     it. If there are none, it is replaced on the class.
     """
-    for hook in HOOKS:
+    for hook in table:
         for part in parts:
             if hook.handler and hook.handler in vars(type(part)).values():
                 module, _, path = hook.target.partition(":")

@@ -1,6 +1,6 @@
 """Making vLLM's validated messages safe to read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from turnstile.history.messages import Message
@@ -10,7 +10,7 @@ def readable(messages: Iterable[Any]) -> list[Message]:
     """pydantic leaves some lists of parts as iterators, which reading would use up."""
     return [
         {**message, "content": list(message["content"])}
-        if isinstance(message.get("content"), Iterator)
+        if hasattr(message.get("content"), "__next__")
         else message
         for message in messages
     ]

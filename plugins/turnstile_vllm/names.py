@@ -32,7 +32,7 @@ vllm.entrypoints.generate.base.protocol:DeltaMessage content reasoning tool_call
 vllm.entrypoints.generate.base.protocol:DeltaToolCall function id index model_copy
 vllm.entrypoints.generate.base.protocol:FunctionCall arguments name
 vllm.entrypoints.generate.base.protocol:RequestResponseMetadata request_id
-vllm.entrypoints.generate.base.protocol:StreamOptions continuous_usage_stats include_usage
+vllm.entrypoints.generate.base.protocol:StreamOptions include_usage
 vllm.entrypoints.generate.base.protocol:ToolCall function
 vllm.entrypoints.launchers.api_server.app_state:init_app_state args online_renderer
 vllm.entrypoints.launchers.launcher:serve_http server
@@ -40,14 +40,14 @@ vllm.entrypoints.mcp.tool_server ToolServer
 vllm.entrypoints.mcp.tool_server:ToolServer has_tool(_)
 vllm.entrypoints.openai.chat_completion.protocol ChatCompletionRequest ChatCompletionResponse ChatCompletionResponseStreamChoice ChatCompletionStreamResponse
 vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionLogProbs content
-vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest add_generation_prompt build_chat_params continue_final_message echo include_reasoning kv_transfer_params logprobs messages n return_token_ids stream_options tools truncate_prompt_tokens
+vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest add_generation_prompt build_chat_params continue_final_message echo include_reasoning kv_transfer_params messages stream_options tools truncate_prompt_tokens
 vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionResponse choices model_dump
 vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionResponseChoice finish_reason index message
 vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionResponseStreamChoice delta finish_reason index logprobs token_ids
 vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionStreamResponse choices
 vllm.entrypoints.openai.chat_completion.protocol:ChatMessage model_dump tool_calls
 vllm.entrypoints.openai.chat_completion.serving OpenAIServingChat
-vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat _get_data_parallel_rank(_) enable_force_include_usage enable_log_outputs enable_per_request_metrics parser_cls
+vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat _get_data_parallel_rank(_)
 vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion._create_completion request_metadata
 vllm.entrypoints.openai.parser.harmony_utils auto_drop_analysis_messages(_) get_encoding() get_streamable_parser_for_assistant()
 vllm.entrypoints.openai.responses.context:HarmonyContext request
@@ -70,10 +70,7 @@ vllm.entrypoints.serve.exception_handling.error_response create_error_response(_
 vllm.entrypoints.serve.utils.api_utils validate_json_request
 vllm.envs VLLM_API_KEY VLLM_MAX_STOP_TOKEN_IDS
 vllm.exceptions ChatTemplateResolutionError
-vllm.outputs RequestOutput
-vllm.outputs:CompletionOutput finish_reason text token_ids
 vllm.outputs:RequestError code
-vllm.outputs:RequestOutput outputs
 vllm.parser.abstract_parser Parser
 vllm.parser.abstract_parser:Parser count_reasoning_tokens(_) model_tokenizer parse(_,_,_,_) parse_delta(_,_,_,_,finished) reasoning_parser reasoning_parser_cls set_prompt_token_ids(_) tool_parser_cls
 vllm.parser.harmony ChunkResult HarmonyParser Segment(_,_,_)
@@ -111,8 +108,9 @@ vllm.v1.engine.async_llm:AsyncLLM collect_stats engine_core errored get_supporte
 vllm.v1.engine.core:EngineCore is_sleeping
 vllm.v1.engine.core_client AsyncMPClient
 vllm.v1.engine.core_client:AsyncMPClient _call_utility_async abort_requests_async add_request_async client_count client_index core_engines
-vllm.v1.engine.detokenizer BaseIncrementalDetokenizer IncrementalDetokenizer
+vllm.v1.engine.detokenizer BaseIncrementalDetokenizer FastIncrementalDetokenizer IncrementalDetokenizer
 vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer decode_next token_ids
+vllm.v1.engine.detokenizer:FastIncrementalDetokenizer decode_next
 vllm.v1.engine.detokenizer:IncrementalDetokenizer get_next_output_text
 vllm.v1.engine.exceptions EngineDeadError()
 vllm.v1.engine.logprobs:LogprobsProcessor cumulative_logprob logprobs num_logprobs
@@ -127,7 +125,7 @@ vllm.v1.engine:EngineCoreOutput error events finish_reason finished mm_cache_mis
 vllm.v1.engine:EngineCoreRequest data_parallel_rank mm_features prompt_embeds prompt_token_ids reasoning_ended reasoning_parser_kwargs request_id sampling_params
 vllm.v1.engine:FinishReason ABORT ERROR LENGTH REPETITION STOP
 vllm.v1.metrics.loggers:StatLoggerManager record(_,_,engine_idx)
-vllm.v1.metrics.stats IterationStats() RequestStateStats(*)
+vllm.v1.metrics.stats IterationStats() RequestStateStats
 vllm.v1.metrics.stats:IterationStats inter_token_latencies_iter iteration_timestamp time_to_first_tokens_iter
 vllm.v1.metrics.stats:PrefillStats num_cached_tokens num_prompt_tokens
 vllm.v1.metrics.stats:RequestStateStats last_token_ts num_generation_tokens queued_ts scheduled_ts
@@ -186,3 +184,71 @@ vllm.v1.worker.cpu_worker CPUWorker
 vllm.v1.worker.cpu_worker:CPUWorker compilation_config compile_or_warm_up_model execute_dummy_batch() get_model() init_device load_model model_config model_runner parallel_config vllm_config
 vllm.v1.worker.worker_base CompilationTimes
 """
+
+SPEEDUPS = {
+    "bodies": """
+""",
+    "deltas": """
+vllm.entrypoints.openai.responses.context SimpleContext
+vllm.entrypoints.openai.responses.context:SimpleContext last_output response_parser
+vllm.entrypoints.openai.responses.protocol ResponsesRequest
+vllm.entrypoints.openai.responses.protocol:ResponseCompletedEvent sequence_number type
+vllm.entrypoints.openai.responses.protocol:ResponsesRequest is_include_output_logprobs()
+vllm.outputs RequestOutput
+""",
+    "excerpts": """
+vllm.renderers ChatParams
+vllm.renderers.hf HfRenderer resolve_chat_template(_,_,_,model_config)
+vllm.renderers.hf:HfRenderer get_tokenizer() model_config
+vllm.renderers:ChatParams chat_template chat_template_content_format chat_template_kwargs
+vllm.v1.engine.async_llm:AsyncLLM renderer
+""",
+    "hashing": """
+vllm.utils.hashing get_hash_fn_by_name(_)
+vllm.v1.core kv_cache_utils
+vllm.v1.core.kv_cache_utils BlockHash get_request_block_hasher(_,_,_)
+vllm.v1.core.kv_cache_utils:hash_block_tokens NONE_HASH
+vllm.v1.engine EngineCoreReadyResponse EngineCoreRequest PrefixHashConfig
+vllm.v1.engine:EngineCoreReadyResponse prefix_hash_config
+vllm.v1.engine:EngineCoreRequest block_hashes cache_salt lora_request mm_features prompt_embeds prompt_token_ids
+vllm.v1.engine:PrefixHashConfig hash_algo hash_block_size none_hash num_lookahead_tokens
+vllm.v1.request Request
+vllm.v1.request:Request block_hashes from_engine_core_request(_,_,_)
+""",
+    "packing": """
+vllm.renderers BaseRenderer
+vllm.renderers:BaseRenderer validate_token_ids
+vllm.v1.engine EngineCoreRequest
+vllm.v1.engine.async_llm:AsyncLLM renderer
+vllm.v1.engine:EngineCoreRequest prompt_token_ids
+""",
+    "plain": """
+vllm.entrypoints.generate.base.protocol:StreamOptions continuous_usage_stats
+vllm.entrypoints.openai.chat_completion.protocol ChatCompletionRequest
+vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest echo logprobs n return_token_ids stream_options
+vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat enable_force_include_usage enable_log_outputs enable_per_request_metrics
+vllm.outputs RequestOutput
+""",
+    "runs": """
+vllm.entrypoints.generate.base.protocol DeltaMessage(content)
+vllm.entrypoints.generate.base.protocol:DeltaMessage content model_copy model_fields_set reasoning role tool_calls
+vllm.outputs RequestOutput
+vllm.outputs:CompletionOutput finish_reason text token_ids
+vllm.outputs:RequestOutput outputs prompt_token_ids
+vllm.parser.abstract_parser:Parser parse_delta
+""",
+    "savings": """
+vllm.entrypoints.generate.base.protocol DeltaMessage DeltaToolCall
+vllm.entrypoints.openai.chat_completion.protocol ChatCompletionResponseStreamChoice ChatCompletionStreamResponse
+vllm.entrypoints.serve.engine.protocol UsageInfo
+vllm.v1.metrics.stats RequestStateStats(*)
+""",
+    "unions": """
+""",
+    "validation": """
+""",
+    "waking": """
+vllm.v1.engine.output_processor RequestOutputCollector
+vllm.v1.engine.output_processor:RequestOutputCollector ready
+""",
+}

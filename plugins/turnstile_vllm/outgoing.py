@@ -36,8 +36,6 @@ def outgoing_event(turn: Turn, event: Any) -> Any:
         event.item_id = held_id(event.item_id, turn.holder)
     elif "item" in fields:
         complete_item(turn, event.item)
-    elif "response" in fields:
-        return _Event(**dict(event) | {"response": outgoing_response(event.response)})
     return event if "delta" in fields and not fields.get("logprobs") else _Event(**dict(event))
 
 

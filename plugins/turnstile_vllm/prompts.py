@@ -37,6 +37,10 @@ from turnstile_vllm.mistral import for_mistral
 from turnstile_vllm.prefills import render_prefilled
 from turnstile_vllm.tokenizing import Tokenizing
 
+RenderWhole = Callable[[Sequence[Message]], Awaitable[Rendered]]
+ShortCut = Callable[[Turn, RenderWhole, Sequence[Message], ChatParams], Awaitable[Rendered]]
+"""Gives what its `RenderWhole` would, in less time."""
+
 _PER_CALL = frozenset({"add_generation_prompt", "continue_final_message", "tokenize"})
 _FEW_MESSAGES, _FEW_CHARACTERS = 8, 4096
 _NOT_LAYOUT = _PER_CALL | {"tools", "documents"}
@@ -168,6 +172,7 @@ class Prompts:
         self._escaping = escaping
         self._tokenizing = tokenizing
         self._truncated_by_vllm: WeakSet[Turn] = WeakSet()
+        self.short_cut: ShortCut | None = None
 
     async def render(
         self, turn: Turn | None, render: RenderMessages, messages: Sequence[Message], params: ChatParams
@@ -181,16 +186,25 @@ class Prompts:
         render = self._render_in_place if trivial else partial(render_prefilled, render)
         if unbuilt := built.text is None and built.ids is None:
             await self._refuse_hopeless(turn, built.messages, params)
+
+        async def whole(messages: Sequence[Message]) -> Rendered:
+            # Only now, because notes are keyed by the calls as the client saw them.
+            messages = with_parsable_arguments(messages)
+            marked = await template.marked(render, messages, short=trivial) if unbuilt else None
+            return marked or await render(messages, params)
+
         try:
-            marked = await template.marked(render, built.messages, short=trivial) if unbuilt else None
-            conversation, prompt = marked or await render(built.messages, params)
+            if self.short_cut and unbuilt:
+                conversation, prompt = await self.short_cut(turn, whole, built.messages, params)
+            else:
+                conversation, prompt = await whole(built.messages)
         except ChatTemplateResolutionError:
             raise Refusal(NO_TEMPLATE, "messages") from None
         except Exception as error:
             if refusal := await blame(error, turn.recalled, template.rehearse):
                 raise refusal from error
             raise
-        if template.has_marked and turn.api.row.must_fit:
+        if (template.has_marked or MARK in prompt.get("prompt", "")) and turn.api.row.must_fit:
             metrics.escaped_prompts.inc()
         if built.text is not None:
             prompt["prompt"] = built.text
@@ -206,7 +220,8 @@ class Prompts:
         if left_to_vllm or not self._gateway.model.has_text_template:
             return
         if self._tokenizing.is_suspect(sum(len(text_of(message)) for message in messages)):
-            await self._tokenizing.refuse_hopeless(await self._templates.text(messages, params) or "")
+            text = await self._templates.text(with_parsable_arguments(messages), params)
+            await self._tokenizing.refuse_hopeless(text or "")
 
     async def _render_in_place(self, messages: Sequence[Message], params: ChatParams) -> Rendered:
         render: Callable[..., Any] = self._online.renderer.render_messages
@@ -254,7 +269,7 @@ class Prompts:
 
     async def _build(self, turn: Turn, messages: Sequence[Message], template: _RequestTemplate) -> Prompt:
         await pause_if_many(messages)
-        built = await turn.build_prompt(
+        return await turn.build_prompt(
             self._templates.acceptable(readable(messages)),
             template.profile,
             template,
@@ -263,8 +278,6 @@ class Prompts:
             template.written,
             template.decode,
         )
-        # Only now, because notes are keyed by the calls as the client saw them.
-        return replace(built, messages=with_parsable_arguments(built.messages))
 
 
 def _is_trivial(messages: Sequence[Message], params: ChatParams) -> bool:

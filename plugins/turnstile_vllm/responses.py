@@ -12,6 +12,7 @@ from vllm.entrypoints.openai.responses.utils import (
     should_continue_final_message,
 )
 
+from turnstile.api.open_responses import conforming_response
 from turnstile.history.policy import Policy
 from turnstile.inflight.turn import Turn
 from turnstile.model import Model
@@ -110,7 +111,8 @@ class Responses:
     ) -> Events:
         def begin(response: Any) -> None:
             _amend(turn, response)
-            turn.begin(request.request_id, _dump(outgoing_response(response)))
+            if turn.response is None:  # The second event has the same one.
+                turn.begin(request.request_id, conforming_response(_dump(response)))
 
         return corrected(
             turn, stream(request, *args, **kwargs), begin, partial(self._last_is_cut, turn, request)

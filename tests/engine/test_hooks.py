@@ -10,7 +10,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from tests.support.server import ROOT
 from turnstile.errors import StartError
-from turnstile_vllm import fit, health, hooks, names, releases
+from turnstile_vllm import fit, health, hooks, names, releases, speedups
 
 
 def test_a_parameter_that_has_gone_stops_the_start(monkeypatch):
@@ -99,6 +99,19 @@ def test_every_call_on_an_engine_is_known_to_the_probes_or_known_to_be_quick():
     within_a_scaling = "commit_prepared_elastic_ep reinitialize_distributed"
     called = set(re.findall(r'call_utility\w*_async\(\s*"(\w+)"', inspect.getsource(core_client)))
     assert called - {*health._CALLS, *health._ORDERS, *quick.split()} == set(within_a_scaling.split())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "speedup"),
+    [("vllm.outputs", "RequestOutput", "deltas"), ("starlette.requests.Request", "json", "bodies")],
+)
+def test_a_part_that_only_a_speedup_needs_does_not_stop_the_start(monkeypatch, owner, name, speedup):
+    before = set(speedups.skipped())
+    monkeypatch.delattr(f"{owner}.{name}")
+    assert not [*fit.faults(names.SERVER), *hooks.faults()]
+    assert any(
+        f"`{speedup}` is skipped" in line and name in line for line in set(speedups.skipped()) - before
+    )
 
 
 def test_only_the_table_reads_the_current_turn():

@@ -1,6 +1,4 @@
-"""The short cut for plain chat streams gives what vLLM's own code does."""
-
-import re
+"""With no parser, the short cuts for streams give what vLLM's own code does."""
 
 import pytest
 
@@ -8,23 +6,24 @@ from tests.support.apis import post
 from tests.support.inside import POISON
 from tests.support.script import say
 from tests.support.server import FORKED, Server
+from tests.support.streams import AWKWARD, written_alike
 
-AWKWARD = ('a "quoted"} \\', "\n\t\x1f\x7f\u2028", "é🦜", "<|user|>", '"delta":{"content":')
+FLAGS = ["--middleware", "tests.support.inside.Inside", "--sse-keep-alive-interval", "1"]
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    """With no tool or reasoning parser, which is when the short cut is taken."""
-    flags = ["--middleware", "tests.support.inside.Inside", "--sse-keep-alive-interval", "1"]
-    with Server(tmp_path_factory.mktemp("plain"), *flags, **FORKED) as started:
-        yield started
+def servers(tmp_path_factory):
+    quick, slow = (
+        Server(tmp_path_factory.mktemp("plain"), *FLAGS, **FORKED, TURNSTILE_SPEEDUPS=on)
+        for on in (True, False)
+    )
+    with quick, slow:
+        yield quick, slow
 
 
-def events(server, pieces, **fields):
-    """Chunks merge if the server falls behind, so a stream in which that happened is asked for again."""
-    for _ in range(5):
-        stream = post(server, "chat", say(*pieces, step_ms=40), stream=True, **fields).text
-        yield re.sub(r'chatcmpl-[\w-]+|"created":\d+', "", stream)
+@pytest.fixture
+def plain(servers):
+    return servers[0]
 
 
 @pytest.mark.parametrize(
@@ -33,26 +32,35 @@ def events(server, pieces, **fields):
         ([*AWKWARD, "<|im_end|>"], {}),
         (AWKWARD, {"max_tokens": 5, "stream_options": None}),
         (["#", "#", "a", "#", "!"], {"stop": "#!"}),
+        (["a", "#", "#", "#"], {"stop": "###!", "max_tokens": 4}),
         (["<|im_end|>"], {}),
+        (["a", "<|im_end|>"], {}),
         (["a", "b", POISON], {}),
     ],
-    ids=["end of turn", "length", "stop", "empty", "error"],
+    ids=["end of turn", "length", "stop", "held back", "empty", "one token", "error"],
 )
-def test_the_events_are_vllms_own_byte_for_byte(plain, pieces, fields):
-    ours = events(plain, pieces, **fields)
-    # A turn that is noted takes vLLM's own path.
-    theirs = events(plain, pieces, history={"stop_words": "keep"}, **fields)
-    assert any(one == other for one, other in zip(ours, theirs, strict=True))
+def test_the_events_are_vllms_own_byte_for_byte(servers, chat_api, pieces, fields):
+    assert written_alike(servers, chat_api, pieces, **fields)
 
 
 @pytest.mark.parametrize(
-    ("fields", "taken"),
-    [({}, True), ({"logprobs": True}, False), ({"history": {"stop_words": "keep"}}, False)],
+    ("api", "fields", "taken"),
+    [
+        ("chat", {}, True),
+        ("chat", {"history": {"stop_words": "keep"}}, True),
+        ("chat", {"logprobs": True}, False),
+        ("messages", {}, True),
+        ("responses", {}, True),
+        ("responses", {"include": ["message.output_text.logprobs"]}, False),
+    ],
 )
-def test_only_a_plain_stream_takes_the_short_cut(plain, fields, taken):
-    before = plain.http.get("/short-cuts").json()
-    post(plain, "chat", say(step_ms=40), stream=True, max_tokens=12, **fields)
-    assert (plain.http.get("/short-cuts").json() > before) is taken
+def test_only_a_plain_stream_takes_the_short_cut(servers, api, fields, taken):
+    def takes_it(server):
+        before = server.http.get("/short-cuts").json()
+        post(server, api, say(step_ms=40), stream=True, max_tokens=12, **fields).raise_for_status()
+        return server.http.get("/short-cuts").json() > before
+
+    assert list(map(takes_it, servers)) == [taken, False]
 
 
 def test_a_quiet_stream_is_kept_alive(plain, api):

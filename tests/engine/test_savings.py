@@ -12,7 +12,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
 from vllm.entrypoints.serve.engine import protocol
 from vllm.v1.metrics.stats import RequestStateStats
 
-from turnstile_vllm.savings import save_on_every_token
+from turnstile_vllm.speedups.savings import save_on_every_token
 
 CALL = {"index": 0, "id": "call_1", "type": "function", "function": {"name": "f", "arguments": "{"}}
 DELTAS = [{}, {"role": "assistant", "content": "é\n"}, {"reasoning": "hmm"}, {"tool_calls": [CALL]}]

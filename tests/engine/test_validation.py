@@ -3,14 +3,16 @@
 import random
 from collections.abc import Iterator
 from copy import deepcopy
+from itertools import product
 
 import pytest
 from pydantic import BaseModel, ValidationError
 from pydantic_core import SchemaValidator
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.responses import protocol
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
-from turnstile_vllm.validation import quickened
+from turnstile_vllm.speedups.validation import quickened
 
 DOCUMENT = ResponsesRequest.model_json_schema()
 SIMPLEST = {"string": "a", "integer": 1, "number": 1.5, "boolean": True, "array": [], "null": None}
@@ -86,3 +88,30 @@ def test_an_item_is_tried_only_as_what_its_type_allows(ours):
         ours.validate_python({"input": [{"type": "function_call_output"}]})
     tried = {error["loc"][4] for error in raised.value.errors() if len(error["loc"]) > 4}
     assert tried == {"FunctionCallOutput", "ResponseFunctionToolCallOutputItem"}
+
+
+def test_every_kind_of_message_fares_as_on_stock_whole_or_damaged():
+    parts = [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {"url": "a"}}]
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    extras = [
+        {},
+        {"name": "a"},
+        {"tool_call_id": "a"},
+        {"tool_calls": [call], "reasoning": "a"},
+        {"other": 1},
+    ]
+    roles = ["system", "developer", "user", "assistant", "tool", "function", "unheard of"]
+    validators = (
+        ChatCompletionRequest.__pydantic_validator__,
+        SchemaValidator(quickened(ChatCompletionRequest.__pydantic_core_schema__)),
+    )
+
+    def made_of(validator, message):
+        try:  # As text, because the order of a call's fields can reach the prompt.
+            return repr(laid_open(validator.validate_python({"messages": [deepcopy(message)]}).messages))
+        except Exception as error:
+            return type(error)
+
+    for role, content, extra in product(roles, ["a", parts[:1], parts], extras):
+        for message in variants({"role": role, "content": content, **extra}, random.Random(0)):
+            assert made_of(validators[0], message) == made_of(validators[1], message), message

@@ -73,7 +73,7 @@ def ask_later(*args, **kwargs):
 
 
 def events_of(stream):
-    return [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: {")]
+    return [json.loads(line[6:]) for line in stream.split("\n") if line.startswith("data: {")]
 
 
 def read(api, events):

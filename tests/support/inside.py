@@ -1,7 +1,6 @@
 """Loaded into a server by `--middleware`, for what no client can see or cause."""
 
 import asyncio
-from unittest import mock
 
 from starlette.responses import JSONResponse
 from vllm.v1.engine.core_client import AsyncMPClient
@@ -9,8 +8,8 @@ from vllm.v1.engine.core_client import AsyncMPClient
 from turnstile.inflight.turn import Turn
 from turnstile.stops.endings import Cause
 from turnstile.stops.matcher import Matcher
-from turnstile_vllm import plain
 from turnstile_vllm.rescue import Rescue
+from turnstile_vllm.speedups.runs import Feed
 
 POISON = "\N{SKULL AND CROSSBONES}"
 
@@ -56,11 +55,17 @@ class Inside:
             go_on(rescue, *args)
 
         AsyncMPClient.add_request_async, Rescue.go_on = losing, watched
-        self.short_cuts = plain.encode_basestring = mock.Mock(wraps=plain.encode_basestring)
+        self.short_cuts, run = 0, Feed.run
+
+        def counted(*args):
+            self.short_cuts += 1
+            return run(*args)
+
+        Feed.run = counted
 
     async def __call__(self, scope, receive, send):
         if scope.get("path") == "/short-cuts":
-            return await JSONResponse(self.short_cuts.call_count)(scope, receive, send)
+            return await JSONResponse(self.short_cuts)(scope, receive, send)
         if scope.get("path") != "/tables":
             return await self.app(scope, receive, send)
         state = scope["app"].state

@@ -7,6 +7,7 @@ one from $PUPPET_CUES, if its prompt has the cue for one.
     cycle      1 to repeat `say` for ever instead
     step_ms    the least time that a step takes while this request is in it
     alone_ms   the same, while only such requests are in it
+    later_ms   the same, from the third token on
     burst      tokens a step after the first, as with speculative decoding (see `tests.support.bursts`)
     slope      how much lower each token's logprob is than the one before; the first has -0.5
     tag        log what the engine was given and what it made, to $PUPPET_LOG under this name
@@ -50,6 +51,7 @@ class Run:
         self.cycle = arguments.get("cycle")
         self.step = arguments.get("step_ms", 0) / 1000
         self.step_alone = arguments.get("alone_ms", 0) / 1000
+        self.step_later = arguments.get("later_ms", 0) / 1000
         self.burst = arguments.get("burst", 1)
         self.slope = arguments.get("slope", 0)
         self.tag = arguments.get("tag")
@@ -152,7 +154,8 @@ class Puppet(HollowWorker):
             logprobs=certain(runs, sampled) if any(run.logprobs is not None for run in runs) else None,
             **{"req_id_to_index": {name: row for row, name in enumerate(names)}} if NEEDS_INDEX else {},
         )
-        return Step(max(min(run.step_alone for run in runs), *(run.step for run in runs)), output)
+        seconds = (max(run.step, run.step_later * (run.emitted > 2)) for run in runs)
+        return Step(max(min(run.step_alone for run in runs), *seconds), output)
 
     def sample(self, name):
         run, slots = self.runs[name], len(self.plan.scheduled_spec_decode_tokens.get(name, ()))

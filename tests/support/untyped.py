@@ -43,6 +43,7 @@ UNTYPED = {
     f"{_RESPONSES}.serving:OpenAIServingResponses": "tool_server",
     "vllm.parser.abstract_parser:Parser": "parse_delta",
     "vllm.tokenizers:TokenizerLike": "decode encode eos_token_id is_fast max_chars_per_token truncation_side",
+    "vllm.v1.core.kv_cache_utils:hash_block_tokens": "NONE_HASH",
     # The engine's client
     "vllm.v1.engine.core_client:AsyncMPClient": (
         "_call_utility_async abort_requests_async add_request_async client_count client_index core_engines"
@@ -58,9 +59,9 @@ SPELLED = {
 
 NOT_VLLMS = {
     "Python's containers": "endswith get items pop startswith",
-    "Python's other objects": "__code__ __name__ __ne__ __path__ cancel co_names done result",
+    "Python's other objects": "__code__ __name__ __ne__ __next__ __path__ cancel co_names done result",
     "OpenAI's SDK": "encrypted_content item item_id text",
-    "pydantic": "model_copy model_dump",
+    "pydantic": "model_copy model_dump model_dump_json model_fields_set",
     "FastAPI and uvicorn": "config include_router state timeout_graceful_shutdown",
     "transformers": "added_tokens_decoder bos_token lstrip normalized single_word",
     "torch": "all isneginf masked_fill_",

@@ -14,6 +14,8 @@ from tests.support.untyped import NOT_VLLMS, SPELLED, UNTYPED
 ROOT = Path(__file__).parents[2]
 LIST = ROOT / "plugins/turnstile_vllm/names.py"
 PLUGINS = {"SERVER": "turnstile_vllm", "CPU": "turnstile_cpu"}
+SPEEDUPS = "turnstile_vllm.speedups."
+"""The server can do without each of these modules, so each has a list of its own."""
 BAGS = ("argparse.Namespace", "starlette.datastructures.State")
 """Their attributes are whatever vLLM has put there."""
 
@@ -158,7 +160,7 @@ class _Types(dict):
 
 
 def find():
-    """The `Uses` of each plugin."""
+    """The `Uses` of each plugin, and of each speed-up."""
     # With every tree kept, checking vLLM itself would take many minutes. This leaves it in mypy's cache.
     subprocess.run([sys.executable, "-m", "mypy"], cwd=ROOT, capture_output=True, check=False)
     sources, options = process_options([])
@@ -169,10 +171,13 @@ def find():
     result = build.build(sources, options)
     types_of = _Types(result.types)
     types_of.modules = result.files
+    trees = {one.module: result.files[one.module] for one in ours}
+    speedups = {name: trees.pop(name) for name in sorted(trees) if name.startswith(SPEEDUPS)}
     uses = {
-        name: Uses([result.files[one.module] for one in ours if one.module.startswith(package)], types_of)
+        name: Uses([tree for module, tree in trees.items() if module.startswith(package)], types_of)
         for name, package in PLUGINS.items()
     }
+    uses |= {name.removeprefix(SPEEDUPS): Uses([tree], types_of) for name, tree in speedups.items()}
     for owner, names in SPELLED.items():
         uses["SERVER"].names[owner].update(names.split())
     return uses
@@ -190,6 +195,8 @@ def unexplained(uses):
 
 if __name__ == "__main__":
     uses = find()
-    lists = [f'\n{name} = """\n{chr(10).join(one.lines())}\n"""\n' for name, one in uses.items()]
+    texts = {name: "\n".join(['"""', *one.lines(), '"""']) for name, one in uses.items()}
+    lists = [f"\n{name} = {texts.pop(name)}\n" for name in PLUGINS]
+    lists += ["\nSPEEDUPS = {\n", *(f'    "{name}": {text},\n' for name, text in texts.items()), "}\n"]
     Path(sys.argv[1] if sys.argv[1:] else LIST).write_text(HEADER + "".join(lists))
     sys.exit("\n".join(unexplained(uses)) or None)

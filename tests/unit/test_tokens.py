@@ -1,5 +1,8 @@
 import asyncio
+from array import array
 from functools import cache
+from itertools import accumulate
+from unittest import mock
 
 import pytest
 from hypothesis import example, given, settings
@@ -7,6 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from tests.support import checkpoint
+from turnstile import tokens
 from turnstile.tokens import PieceCache, cannot_overlap
 from turnstile.vocabulary import Vocabulary
 
@@ -109,6 +113,27 @@ def test_tokens_that_can_overlap_are_cut_only_where_they_do_not(parts):
     pieces, texts = PieceCache(cuts, encode, 2**20, OVERLAPPING), list(map("".join, parts))
     for text in [*texts, "".join(texts), "".join(reversed(texts))]:
         assert asyncio.run(pieces.encode(text, "ann")) == overlapping().encode(text).ids
+
+
+@pytest.mark.parametrize("shape", EXACT)
+@given(st.lists(st.lists(st.sampled_from([*WORDS, END, END, START])), max_size=4), st.integers(1, 30))
+def test_a_growing_text_has_the_same_ids_from_runs_of_any_length(shape, parts, length):
+    cached = Cached(shape)
+    with mock.patch.object(tokens, "_RUN", length):
+        for text in accumulate(map("".join, parts)):
+            ids = cached.encode(text)
+            assert ids == cached.whole(text)
+            assert getattr(ids, "packed", None) in (None, array("I", ids).tobytes())
+
+
+@pytest.mark.parametrize(
+    "change", ["ids[0] = 1", "del ids[0]", "ids += [1]", "ids.append(1)", "ids.reverse()"]
+)
+def test_ids_that_are_changed_lose_their_packed_form(change):
+    ids = Cached().encode(f"one{END}two")
+    assert ids.packed
+    exec(change, {"ids": ids})
+    assert ids.packed is None
 
 
 def test_only_the_new_pieces_are_tokenized():

@@ -52,6 +52,8 @@ def has_media(messages: Sequence[Message]) -> bool:
 
 def ending_of(message: Message) -> str:
     """The text that the content ends with: all of a string, or the last part if that is text."""
+    if isinstance(content := message.get("content"), str):
+        return content
     parts = parts_of(message)
     return str(parts[-1]["text"]) if parts and is_text(parts[-1]) else ""
 

@@ -139,16 +139,18 @@ def to_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
         match item["type"]:
             case "message":
                 message = {"role": item["role"], "content": chat_content(item["content"])}
-                message |= {"name": item["name"]} if "name" in item else {}
-                if item["role"] == "assistant":
+                if "name" in item:
+                    message["name"] = item["name"]
+                if item["role"] == "assistant" and messages and messages[-1]["role"] == "assistant":
                     reply("content").update(message)
                 else:
                     messages.append(message)
             case "reasoning":
                 reply("content", "reasoning", "tool_calls")["reasoning"] = _reasoning(item)
             case "function_call" | "custom_tool_call":
-                function = {"name": function_name(item), "arguments": _arguments(item)}
-                call = {"id": item["call_id"], "type": "function", "function": function}
+                # In the order that vLLM gives a resent call, because some templates write it out as JSON.
+                function = {"arguments": _arguments(item), "name": function_name(item)}
+                call = {"id": item["call_id"], "function": function, "type": "function"}
                 reply().setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
                 content = chat_content(item["output"])

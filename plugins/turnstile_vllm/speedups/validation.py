@@ -13,22 +13,21 @@ from fastapi.routing import APIRoute
 from pydantic import TypeAdapter
 from pydantic_core import SchemaValidator
 
-from turnstile_vllm import hooks
-from turnstile_vllm.unions import Schema, chosen_by_type, members_of
+from turnstile_vllm.speedups.unions import Schema, chosen_by, members_of, values_of
 
 _WIDE_UNION = 24
+_ROLES = 4
 
 
-def quicken_validation(app: FastAPI) -> None:
-    routes = [route for route in app.routes if isinstance(route, APIRoute)]
-    hooks.check(*(field for route in routes for field in route.dependant.body_params))
-    for route in routes:
-        for adapter in _adapters_of(route):
+def apply(app: FastAPI) -> None:
+    for route in app.routes:
+        for adapter in _adapters_of(route) if isinstance(route, APIRoute) else ():
             adapter.validator = SchemaValidator(quickened(adapter.core_schema))
 
 
 def _adapters_of(route: APIRoute) -> Iterator[TypeAdapter[Any]]:
-    yield from (field._type_adapter for field in route.dependant.body_params)
+    # FastAPI has no public way to the validator of another's route.
+    yield from filter(None, (getattr(field, "_type_adapter", None) for field in route.dependant.body_params))
     if route.path == "/invocations":
         yield from _enclosed(route.endpoint)
 
@@ -48,6 +47,10 @@ def quickened(schema: Schema) -> Schema:
     if type(schema) is not dict:
         return schema
     if len(members := members_of(schema)) >= _WIDE_UNION:
-        return chosen_by_type(quickened(members))
+        return chosen_by("type", quickened(members))
+    if sum(bool(values_of("role", member)) for member in members) >= _ROLES:
+        return chosen_by("role", quickened(members))
     copy = {key: quickened(value) for key, value in schema.items()}
-    return copy | {"fail_fast": True} if "items_schema" in schema and schema["type"] == "list" else copy
+    has_entries = {"items_schema": "list", "values_schema": "dict"}
+    is_collection = any(key in schema and schema["type"] == kind for key, kind in has_entries.items())
+    return copy | {"fail_fast": True} if is_collection else copy

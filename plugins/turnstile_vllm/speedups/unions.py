@@ -1,4 +1,4 @@
-"""Validating an object only against those members of a union that its `type` allows.
+"""Validating an object only against those members of a union that its `type` or `role` allows.
 
 An item of the Responses API may be one of eighty classes. pydantic tries them all and writes down
 why each failed, which for a long history takes longer than all the rest of the request.
@@ -21,9 +21,9 @@ def members_of(schema: Schema) -> list[Schema]:
     return [schema]
 
 
-def chosen_by_type(members: list[Schema]) -> Schema:
+def chosen_by(key: str, members: list[Schema]) -> Schema:
     """Takes the same values as the union of `members`, and makes the same of them."""
-    typed = [(member, _types_of(member)) for member in members]
+    typed = [(member, values_of(key, member)) for member in members]
     allowed = {
         name: [member for member, names in typed if name in names or not names]
         for _, known in typed
@@ -31,7 +31,7 @@ def chosen_by_type(members: list[Schema]) -> Schema:
     }
 
     def choose(value: object) -> str:
-        name = value.get("type", _ABSENT) if isinstance(value, dict) else getattr(value, "type", _ANY)
+        name = value.get(key, _ABSENT) if isinstance(value, dict) else getattr(value, key, _ANY)
         if name is None:
             name = _NULL
         return name if isinstance(name, str) and name in allowed else _ANY
@@ -42,10 +42,11 @@ def chosen_by_type(members: list[Schema]) -> Schema:
     )
 
 
-def _types_of(member: Schema) -> list[str]:
-    """The only values of `type` that it takes; none if that cannot be told."""
+def values_of(key: str, member: Schema) -> list[str]:
+    """The only values of this field that it takes; none if that cannot be told."""
     match member:
-        case {"fields": {"type": field}} | {"type": "model", "schema": {"fields": {"type": field}}}:
+        case {"fields": fields} | {"type": "model", "schema": {"fields": fields}} if key in fields:
+            field = fields[key]
             absent = [] if field.get("required", True) else [_ABSENT]
             match field["schema"]:
                 case {"type": "literal", "expected": names}:

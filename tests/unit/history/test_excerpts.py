@@ -1,0 +1,88 @@
+"""A rendering made from an excerpt is the whole rendering, or there is none."""
+
+import asyncio
+import random
+from functools import partial
+
+import pytest
+
+from tests.unit.history.chats import TOOLS, assistant, calling, result, system, user
+from tests.unit.history.checkpoints import Checkpoint, real, real_names
+from turnstile.history.excerpts import extended, is_exact
+from turnstile.renderings import Renderings, keys_of
+
+
+async def rendered(checkpoint, tools, messages):
+    return checkpoint.render(messages, tools=tools)
+
+
+def a_step(dice, number, odds):
+    """A reply, and what the client sends back. `odds` are those of a call, of a thought, and of an oddity."""
+    text = f"Text {dice.randrange(6)}"
+    thought = dice.choice([{"reasoning": f"Hm {number}."}, {"content": f"<think>Hm {number}.</think>So."}])
+    thought = thought if dice.random() < odds[1] else {}
+    extra = dice.choice([user(text), assistant(text), system(text), user([{"type": "text", "text": text}])])
+    extras = [extra] * (dice.random() < odds[2])
+    if dice.random() > odds[0]:
+        odd = dice.choice([f"<tool_response>{number}</tool_response>", "/no_think", "/think", "", "Begin."])
+        return [assistant(text) | thought, user(odd if dice.random() < 2 * odds[2] else text), *extras]
+    ids = [f"call{number:03}{at:02}" for at in range(dice.choice([1, 1, 2]))]
+    calls = [call for id_ in ids for call in calling(text, id_)["tool_calls"]]
+    calls[0]["function"]["name"] = dice.choice(["weather", "python"])
+    return [{**calling(), "tool_calls": calls, **thought}, *(result(text, id_) for id_ in ids), *extras]
+
+
+async def shortened_turns(render, dice, odds):
+    messages, count = [*dice.choice([[], [system("Be brief.")]]), user("Begin.")], 0
+    text = await render(messages)
+    for number in range(14):
+        known, step = len(messages), a_step(dice, number, odds)
+        if whole := await render([*messages, *step]):
+            messages += step
+            got = text and await extended(text, messages, known, render)
+            assert got in (None, whole), messages
+            text, count = whole, count + bool(got)
+    return count
+
+
+@pytest.mark.parametrize("name", real_names())
+def test_on_a_real_template_no_chat_is_rendered_wrongly(name):
+    async def play():
+        if await is_exact(render := partial(rendered, real(name), TOOLS)):
+            for odds in ((0, 0.3, 0.2), (0.5, 0.5, 0.1), (0.9, 0.2, 0.1)):
+                await shortened_turns(render, random.Random(f"{name}{odds}"), odds)
+
+    asyncio.run(play())
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3", "gemma3"])
+def test_on_a_common_template_most_turns_are_shortened(name):
+    render = partial(rendered, real(f"trl/{name}"), TOOLS)
+    assert asyncio.run(is_exact(render))
+    odds = (1, 1, 0) if "qwen" in name else (0, 0, 0)
+    assert asyncio.run(shortened_turns(render, random.Random(0), odds)) > 9
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["m.content if loop.revindex < 9", "m.content ~ ('!' if loop.index > 9)", "m.content ~ loop.index // 9"],
+)
+def test_a_template_that_waits_for_some_turns_fails_the_self_check(written):
+    checkpoint = Checkpoint(
+        f"{{% for m in messages %}}<|im_start|>{{{{ {written} }}}}<|im_end|>{{% endfor %}}"
+    )
+    assert not asyncio.run(is_exact(partial(rendered, checkpoint, None)))
+
+
+def test_a_rendering_is_found_only_by_its_own_chat_and_gives_way_to_the_next():
+    renderings, chat = Renderings(2**20), [user("a"), assistant("b"), user("c")]
+    renderings.keep(keys_of(b"ann", chat), "abc")
+    longer = [*chat, assistant("d"), user("e")]
+    assert renderings.find(keys_of(b"ann", [dict(reversed(one.items())) for one in longer])) == (3, "abc")
+    assert renderings.find(keys_of(b"bob", longer)) is None
+    assert renderings.find(keys_of(b"ann", [user("edited"), *longer[1:]])) is None
+    renderings.keep(keys_of(b"ann", longer), "abcde")
+    assert (renderings.find(keys_of(b"ann", chat)), renderings.find(keys_of(b"ann", longer))) == (
+        None,
+        (5, "abcde"),
+    )
