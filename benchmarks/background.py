@@ -16,7 +16,7 @@ import httpx
 from benchmarks.burst import STORES, id_in, started
 from benchmarks.client import stream
 from benchmarks.fleet import TURNSTILE, fleet, frontend
-from benchmarks.serving import cell
+from benchmarks.table import cell
 from tests.support.apis import PATHS, request_body
 
 OTHERS, TOKENS, ROUNDS = 64, 200, 5

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.serving import cell
+from benchmarks.table import cell
 from tests.support.live import Running
 from tests.support.processes import Valkey
 from tests.support.server import Server

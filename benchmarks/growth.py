@@ -2,12 +2,13 @@
 
 import asyncio
 import random
-import statistics
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 from benchmarks.fleet import TURNSTILE, fleet
+from benchmarks.table import cell, head, ratio, row, sample
 from tests.support.apis import ask, assistant, user
 from tests.support.processes import Valkey
 from tests.support.prompts import END, SAMPLED
@@ -18,25 +19,44 @@ from turnstile.sessions.session import Session, Sessions, Storage
 from turnstile.sessions.stores import open_store
 from turnstile.settings import Settings
 
+ROUNDS = 50
 WORDS = ["owl", "barn", "night", "field", "mouse", "flies", "over", "the", "quiet", "hunts"]
 
 
-async def long_chain(url):
-    """With no engine, so that all the time is that of loading and committing."""
-    store = Metered(await open_store(url))
-    sessions, times = Sessions(store, Settings()), []
-    for turn in range(1, 4001):
-        store.work.clear()
-        began = time.perf_counter()
-        session = Session(sessions, "owner", Storage(None, str(turn - 1) if turn > 1 else None, store=True))
+class History:
+    """A conversation, or else a chain. With no engine, all its time is that of loading and committing."""
+
+    def __init__(self, sessions, conversation=None):
+        self.sessions, self.conversation, self.last = sessions, conversation, None
+
+    async def take(self):
+        """One more turn. Returns its processor time in ms."""
+        began, previous = time.process_time(), None if self.conversation else self.last
+        session = Session(self.sessions, "owner", Storage(self.conversation, previous, store=True))
         await session.open()
         session.take(from_messages([user("Go on.")]), "input", continues=False)
+        self.last = uuid4().hex
         await session.commit(
-            from_messages([assistant("Yes.")]), None, {"id": str(turn), "status": "completed"}
+            from_messages([assistant("Yes.")]), None, {"id": self.last, "status": "completed"}
         )
-        times.append(1000 * (time.perf_counter() - began))
-        if turn in (100, 4000):
-            print(f"turn {turn}: {dict(store.work)}, {statistics.median(times[-20:]):.1f} ms")
+        await session.close()
+        return 1000 * (time.process_time() - began)
+
+
+async def long_histories(url):
+    store = Metered(await open_store(url))
+    sessions, taken = Sessions(store, Settings()), 0
+    conversation = await sessions.conversations.create("owner", {}, [])
+    ways = {"chain": History(sessions).take, "conversation": History(sessions, conversation.id).take}
+    head("turns", "CPU of a chain's turn, ms", "of a conversation's", "ratio", "a chain's calls", "its bytes")
+    for turns in (100, 4000):
+        await sample("growing", turns - taken - ROUNDS - 3, ways)
+        chain, other = (await sample("measuring", ROUNDS, ways)).values()
+        store.work.clear()
+        await ways["chain"]()
+        row(turns, cell(chain), cell(other), ratio(chain, other), store.work["calls"], store.work["bytes"])
+        await ways["conversation"]()
+        taken = turns
     await store.store.close()
 
 
@@ -68,4 +88,4 @@ def with_a_clock(url):
 if __name__ == "__main__":
     with TemporaryDirectory() as temporary, Valkey(Path(temporary)) as valkey:
         with_a_clock(valkey.url)
-        asyncio.run(long_chain(valkey.url))
+        asyncio.run(long_histories(valkey.url))

@@ -1,173 +1,147 @@
-"""Stock vLLM, its Rust frontend and Turnstile under the same load, in one run. `make bench` runs it.
+"""Stock vLLM, its Rust frontend and Turnstile under the same load, in one run. `make bench` runs it."""
 
-The frontends take turns in random order, so that drift hits them alike. A cell is the median of
-the rounds, with the least and the greatest; a ratio is the median of each round's ratio to stock.
-"""
-
+import argparse
 import asyncio
-import random
-import statistics
-import time
+import re
 from functools import partial
 
-from benchmarks.client import seconds_until, stream, whole
-from benchmarks.fleet import RUST, STOCK, TURNSTILE, fleet, frontend
-from tests.support.apis import PATHS, assistant, request_body, user
-from tests.support.checkpoint import tokenizer
-from tests.support.script import say
+from benchmarks import measures
+from benchmarks.client import seconds_until
+from benchmarks.fleet import RUST, STOCK, TURNSTILE, fleet
+from benchmarks.measures import cpu_per_token, first_token, new_conversation, streamed
+from benchmarks.table import cell, head, ratio, row, sample
+from benchmarks.workloads import AGENT_FLAGS, WORD, Agent, Chat
+from tests.support.script import FILLER, say
 
-WORD, MARK = " owl", b" owl"
-TOKENS_A_MESSAGE = 250
 STOPS = ["\n\nUser:", "Observation:", "###", " the end", *(f"{chr(33 + n)}stop {n}" for n in range(60))]
-NO_SHORT_CUT = {
+APIS = {
     "chat with token ids": ("chat", {"return_token_ids": True}),
+    "completions": ("completions", {}),
     "messages": ("messages", {}),
     "responses": ("responses", {"store": False}),
-    "completions": ("completions", {}),
     "responses, stored": ("responses", {}),
 }
-PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
+PATTERNS = {
+    "an ordinary pattern": [r"\n\d{1,3}\. "],
+    "1,000 matches in progress": [".{1,1000}!"],
+    "2,000 states that never repeat": ["[a-m].{1000}!", "[^a-m].{1000}!"],
+    "a chain of 250 anchors": [r"(?:.?(?:\b|\B)){125}!"],
+}
+"""Each but the first takes nearly all of a request's budget."""
 
 
-def streamed(script, api="chat", **fields):
-    script.pop("tag")
-    return request_body(api, script, stream=True, **fields)
+def each(servers, measure, *args, **fields):
+    return {name: partial(measure, server, *args, **fields) for name, server in servers.items()}
 
 
-def transcript(tokens):
-    dice = random.Random(tokens)
-    words = [word for token in range(1000, 20000) if (word := tokenizer().decode([token]))[1:].isalpha()]
-    words = [word for word in words if word.startswith(" ")]
-    texts = ["".join(dice.choices(words, k=TOKENS_A_MESSAGE - 5)) for _ in range(tokens // TOKENS_A_MESSAGE)]
-    return [(user, assistant)[index % 2](text) for index, text in enumerate(texts)]
+def in_python(servers):
+    return {name: servers[name] for name in (STOCK, TURNSTILE)}
 
 
-def next_turn(server, history, api="chat", *, stored=False):
-    """Each call takes one more turn of the conversation, and gives its time to the first token in ms."""
-    messages, fields = list(history), {}
-    if stored:
-        conversations = server.openai().conversations
-        fields["conversation"] = conversations.create().id
-        for start in range(0, len(history), 100):
-            conversations.items.create(fields["conversation"], items=history[start : start + 100])
+def first_tokens(servers, title, workload):
+    """Only Turnstile stores a conversation, so a stored one is compared with resending it to the others."""
 
-    async def take():
-        messages.append(user(f"And question {len(messages)}?"))
-        sent = messages[-1:] if stored else messages
-        body = streamed(say(WORD, "<|endoftext|>"), api, messages=sent, **fields)
-        seconds = await seconds_until(server, body, MARK, PATHS[api])
-        messages[len(messages) if history else 0 :] = [assistant(WORD)] if history else []
-        return 1000 * seconds
+    def ways(stored):
+        return {
+            name: first_token(server, workload(), stored=stored and name == TURNSTILE)
+            for name, server in servers.items()
+        }
 
-    return take
+    yield f"first token, {title}, resent, ms", 25, partial(ways, stored=False)
+    yield f"first token, {title}, stored, ms", 25, partial(ways, stored=True)
 
 
-async def cpu_per_token(server, streams, api="chat", **fields):
-    """Microseconds of the frontend's processor time, with steps of 20 ms."""
-    tokens, process = 150, frontend(server)
-    body = streamed(say(step_ms=20), api, max_tokens=tokens, **fields)
-    before = time.clock_gettime(~process.pid << 3 | 2)  # Linux's clock of that process's processor time.
-    await asyncio.gather(*(whole(server, body, PATHS[api]) for _ in range(streams)))
-    return 1e6 * (time.clock_gettime(~process.pid << 3 | 2) - before) / (streams * tokens)
-
-
-async def steps_after_hang_up(server):
-    script = say(WORD, cycle=1, step_ms=20)
-    async with stream(server, request_body("chat", script, stream=True, max_tokens=500)) as (reader, _):
-        for _ in range(5):
-            await reader.readuntil(MARK)
-    return await asyncio.to_thread(server.emitted, script) - 5
-
-
-async def delay_by_a_stop(server):
-    """Milliseconds to the first word, with steps of 20 ms and a stop of 40 characters."""
-    return 1000 * await seconds_until(
-        server, streamed(say(WORD, step_ms=20), max_tokens=16, stop="#" * 40), b'"content":" '
-    )
-
-
-async def memory(server):
-    return frontend(server).memory_info().rss / 2**20
-
-
-def cell(values):
-    median, least, most = (f"{float(f'{pick(values):.3g}'):g}" for pick in (statistics.median, min, max))
-    return median if least == most else f"{median} ({least} to {most})"
-
-
-async def compare(title, rounds, **ways):
-    """Print one row. The first round warms the caches, and is left out."""
-    samples = {name: [] for name in ways}
-    dice = random.Random(title)
-    for _ in range(rounds + 1):
-        for name in dice.sample(list(ways), len(ways)):
-            samples[name].append(await ways[name]())
-    samples = {name: values[1:] for name, values in samples.items()}
-    cells = [
-        cell(values) if values else "" for values in (samples.get(name) for name in (STOCK, RUST, TURNSTILE))
-    ]
-    ratios = [
-        ours / theirs for ours, theirs in zip(samples[TURNSTILE], samples[STOCK], strict=True) if theirs
-    ]
-    ratio = f"{statistics.median(ratios):.2f}x" if ratios else ""
-    print("|", " | ".join([title, *cells, ratio]), "|", flush=True)
-
-
-async def compare_without_short_cut(servers, title, api, **fields):
-    ways = {name: partial(cpu_per_token, servers[name], 64, api, **fields) for name in (STOCK, TURNSTILE)}
-    await compare(f"CPU a token, 64 at once, {title}, µs", 15, **ways)
-
-
-async def run(servers):
-    def each(measure, *args):
-        return {name: partial(measure, server, *args) for name, server in servers.items()}
-
-    print("| | stock | Rust frontend | Turnstile | against stock |\n|---|---|---|---|---|")
-    await compare(
-        "first token, short chat, ms", 500, **{name: next_turn(servers[name], []) for name in servers}
-    )
+def chat_rows(servers):
+    """Each row is its title, its rounds, and a function that prepares the ways to measure it."""
+    two = in_python(servers)
+    yield "first token, short chat, ms", 500, lambda: {n: first_token(s, Chat(0)) for n, s in servers.items()}
     for tokens in (1000, 10_000, 100_000):
-        history = transcript(tokens)
-        resent = {name: next_turn(server, history) for name, server in servers.items()}
-        await compare(f"first token, {tokens:,} tokens resent, ms", 15, **resent)
-        stored = next_turn(servers[TURNSTILE], history, stored=True)
-        await compare(f"first token, {tokens:,} tokens stored, ms", 15, stock=resent[STOCK], turnstile=stored)
-    resent = {name: next_turn(servers[name], history, "responses") for name in (STOCK, TURNSTILE)}
-    await compare(f"first token, {tokens:,} tokens resent on responses, ms", 15, **resent)
+        yield from first_tokens(servers, f"chat of {tokens:,} tokens", partial(Chat, tokens))
+    yield (
+        "first token, chat of 100,000 tokens, resent on responses, ms",
+        9,
+        lambda: {name: first_token(server, Chat(100_000), "responses") for name, server in two.items()},
+    )
     for streams in (1, 64, 256):
-        await compare(f"CPU a token, {streams} at once, µs", 7, **each(cpu_per_token, streams))
+        yield f"CPU a token, chat, {streams} at once, µs", 5, partial(each, servers, cpu_per_token, streams)
     for stops in (4, 64):
-        # Stock takes no more than four stops, so these are against stock with none.
-        await compare(
-            f"CPU a token, 64 at once with {stops} stops, µs",
-            7,
-            stock=partial(cpu_per_token, servers[STOCK], 64),
-            turnstile=partial(cpu_per_token, servers[TURNSTILE], 64, stop=STOPS[:stops]),
-        )
-    for title, (api, fields) in NO_SHORT_CUT.items():
-        await compare_without_short_cut(servers, title, api, **fields)
-    await compare("steps run after a hang-up", 9, **each(steps_after_hang_up))
-    await compare("first text with a long stop, ms", 5, **each(delay_by_a_stop))
-    await compare("frontend memory at the end, MiB", 1, **each(memory))
+        ours = partial(cpu_per_token, servers[TURNSTILE], 64, stop=STOPS[:stops])
+        ways = each(two, cpu_per_token, 64) | {TURNSTILE: ours}
+        yield f"CPU a token, chat with {stops} stops, µs", 5, ways.copy
+    for title, (api, fields) in APIS.items():
+        yield f"CPU a token, {title}, µs", 9, partial(each, two, cpu_per_token, 64, api, **fields)
+    yield "steps run after a hang-up", 9, partial(each, servers, measures.steps_after_hang_up)
+    yield "first text with a long stop, ms", 5, partial(each, servers, measures.delay_by_a_stop)
+    yield "frontend memory at the end, MiB", 1, partial(each, servers, measures.memory)
 
 
-async def store_cost(server):
-    """From request to last byte, in a new conversation against in none."""
-    differences = []
-    for _ in range(50):
-        conversation = server.http.post("/v1/conversations", json={}).json()["id"]
-        plain, stored = [
-            await seconds_until(server, streamed(say(WORD, "<|endoftext|>"), **fields), b"[DONE]")
-            for fields in ({}, {"conversation": conversation})
-        ]
-        differences.append(1000 * (stored - plain))
-    return statistics.median(differences)
+def agent_rows(servers):
+    yield from first_tokens(servers, "agent of 130 steps", partial(Agent, 130))
+    for title, (api, fields) in {"chat": ("chat", {}), **APIS}.items():
+        if api != "completions" and "return_token_ids" not in fields:
+            ways = each(in_python(servers), cpu_per_token, 64, api, say("<think>", *FILLER * 12), **fields)
+            yield f"CPU a token, both parsers, {title}, µs", 9, ways.copy
+    agent = Agent(0)
+    new, script, _ = agent.step()
+    task, tools = {"script": script, "messages": [*agent.history, *new]}, agent.fields["tools"]
+    flat = [{"type": "function", **tool["function"]} for tool in tools]
+    for api, fields in (("chat", {"tools": tools}), ("responses", {"tools": flat})):
+        ways = each(in_python(servers), cpu_per_token, 64, api, **task, **fields)
+        yield f"CPU a token, agent on {api}, µs", 9, ways.copy
+
+
+def feature_rows(server):
+    """Turnstile with a feature, and without it."""
+
+    def pair(using, without):
+        return {"with": using, "without": without}.copy
+
+    async def short_turn(stored):
+        fields = {"conversation": new_conversation(server)} if stored else {}
+        return 1000 * await seconds_until(server, streamed(say(WORD, "<|endoftext|>"), **fields), b"[DONE]")
+
+    async def recorded():
+        name = server.http.post("/v1/trajectories").json()["id"]
+        return await plain(path=f"/v1/trajectories/{name}/v1/chat/completions")
+
+    plain = partial(cpu_per_token, server, 64)
+    for title, patterns in PATTERNS.items():
+        scanning = partial(plain, stop_regex=patterns)
+        yield f"`stop_regex`: CPU a token with {title}, µs", 5, pair(scanning, plain)
+    yield "recording, against logprobs: CPU a token, µs", 9, pair(recorded, partial(plain, logprobs=True))
+    yield "storing: a short turn on SQLite, ms", 50, pair(*(partial(short_turn, on) for on in (True, False)))
+
+
+async def measured(rows, only):
+    for title, rounds, prepare in rows:
+        if re.search(only, title):
+            yield title, await sample(title, rounds, prepare())
+
+
+async def against_vllm(rows, only):
+    head("", "stock", "Rust frontend", "Turnstile", "against stock", "against Rust")
+    async for title, samples in measured(rows, only):
+        stock, rust, ours = map(samples.get, (STOCK, RUST, TURNSTILE))
+        row(title, cell(stock), cell(rust), cell(ours), ratio(ours, stock), ratio(ours, rust))
+
+
+async def against_itself(rows, only):
+    head("", "with", "without", "ratio")
+    async for title, samples in measured(rows, only):
+        row(title, *map(cell, samples.values()), ratio(*samples.values()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", default="", help="a pattern for the titles of the rows to measure")
+    parser.add_argument("--speedups", action=argparse.BooleanOptionalAction, default=True)
+    asked = parser.parse_args()
+    with fleet(STOCK, RUST, TURNSTILE, TURNSTILE_SPEEDUPS=asked.speedups) as servers:
+        asyncio.run(against_vllm(chat_rows(servers), asked.only))
+        asyncio.run(against_itself(feature_rows(servers[TURNSTILE]), asked.only))
+    with fleet(STOCK, RUST, TURNSTILE, flags=AGENT_FLAGS, TURNSTILE_SPEEDUPS=asked.speedups) as servers:
+        asyncio.run(against_vllm(agent_rows(servers), asked.only))
 
 
 if __name__ == "__main__":
-    with fleet(STOCK, RUST, TURNSTILE) as started:
-        asyncio.run(run(started))
-        cost = asyncio.run(store_cost(started[TURNSTILE]))
-    with fleet(STOCK, TURNSTILE, flags=PARSERS) as started:
-        asyncio.run(compare_without_short_cut(started, "chat with tool and reasoning parsers", "chat"))
-    print(f"\nThe store adds {cost:.1f} ms to a short turn, on SQLite.")
+    main()

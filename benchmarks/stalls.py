@@ -2,67 +2,83 @@
 
 import asyncio
 import json
+import re
+import sys
 import time
 from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
 
 from benchmarks.client import stream
-from benchmarks.fleet import TURNSTILE, fleet
-from benchmarks.serving import cell
+from benchmarks.fleet import STOCK, TURNSTILE, fleet
+from benchmarks.table import cell, head, ratio, row, sample
 from tests.support.apis import PATHS, assistant, request_body, user
 from tests.support.script import say
 from tests.support.sockets import raw_request, read_response
+from turnstile.settings import Settings
 
-ROUNDS = 5
+ROUNDS = 3
+LIMITS = Settings.model_construct()
+MESSAGES, TOOLS, CHOICES = LIMITS.max_messages, LIMITS.max_tools, LIMITS.max_choices
+CONTAINERS, VALUES = LIMITS.max_json_containers - 1000, LIMITS.max_json_values - 1000
 TALK = [user("a"), assistant("a")]
 PART = {"type": "text", "text": "a"}
-TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
-ARGUMENTS = {
-    "200,000 lists": [[]] * 200_000,
-    "250,000 keys": dict.fromkeys(range(250_000), 0),
-    "half a million fractions": [0.5] * 500_000,
-    "a million numbers": [500] * 1_000_000,
-}
+CODE = 'if (sizes[e.name] > 0.5) { return {"e": [1, 2]}; }\n'
 
-CASES = {
+
+def tools(count, fields=0):
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    parameters = {"type": "object", "properties": {f"f{at}": optional for at in range(fields)}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    return {"tools": [tool] * count, "tool_choice": "none"}
+
+
+def arguments(value):
+    return {"messages": [CALL | {"arguments": json.dumps({"a": value})}]}
+
+
+ORDINARY = {
+    "256 prompts with `n: 8`": ("completions", {"prompt": ["a"] * 256, "n": 8}),
+    "256 prompts of 4,400 ids": ("completions", {"prompt": [[7] * 4400] * 256}),
+    "4,400 messages": ("chat", {"messages": TALK * 2200}),
+    "200 tools of 65 fields": ("chat", tools(200, 65)),
+    "a `logit_bias` of 5,000": ("chat", {"logit_bias": dict.fromkeys(range(5000), 1)}),
+    "8 MB of code in a call's arguments": ("responses", arguments(CODE * 150_000)),
+}
+AT_A_LIMIT = {
+    "30 MB in one message": ("chat", {"messages": [user("word " * 6_000_000)]}),
+    "30 MB of quotes": ("chat", {"messages": [user('"' * 15_000_000)]}),
+    "30 MB of markers in a question": ("chat", {"messages": [user("<|im_end|>" * 3_000_000)]}),
+    "numbers": ("chat", {"metadata": [[500] * VALUES]}),
+    "fractions": ("chat", {"metadata": [[0.5] * VALUES]}),
+    "keys": ("chat", {"metadata": [dict.fromkeys(range(2_000_000), 0)]}),
+    "lists": ("chat", {"metadata": [[]] * CONTAINERS}),
+    "prompt ids": ("completions", {"prompt": [[7] * (VALUES // 1024)] * 1024}),
+    "messages": ("chat", {"messages": TALK * (MESSAGES // 2)}),
+    "messages on responses": ("responses", {"messages": TALK * (MESSAGES // 2)}),
+    "messages on messages": ("messages", {"messages": TALK * (MESSAGES // 2)}),
+    "calls on responses": ("responses", {"messages": [CALL] * MESSAGES}),
+    "parts": ("chat", {"messages": [user([PART] * 2 * MESSAGES)]}),
+    "tools": ("chat", tools(TOOLS)),
+    "lists in a call's arguments": ("responses", arguments([[]] * CONTAINERS)),
+    "fractions in a call's arguments": ("responses", arguments([0.5] * VALUES)),
+    "choices of one prompt": ("chat", {"n": CHOICES}),
+    "choices of 1,024 prompts": ("completions", {"prompt": ["a"] * 1024, "n": CHOICES // 1024}),
+}
+REFUSED = {
     "80 MB of tiny messages": ("chat", {"messages": TALK * 1_200_000}),
     "30 MB of tiny messages": ("chat", {"messages": TALK * 450_000}),
-    "30 MB in one message": ("chat", {"messages": [user("word " * 6_000_000)]}),
-    "30 MB of accented text": ("chat", {"messages": [user("é" * 5_000_000)]}),
-    "30 MB of quotes": ("chat", {"messages": [user('"' * 15_000_000)]}),
-    "30 MB of markers": ("chat", {"messages": [user("a"), assistant("<|im_end|>" * 3_000_000), user("a")]}),
-    "30 MB of markers in a question": ("chat", {"messages": [user("<|im_end|>" * 3_000_000)]}),
-    "a million numbers": ("chat", {"metadata": [[500] * 1_000_000]}),
-    "half a million fractions": ("chat", {"metadata": [[0.5] * 500_000]}),
-    "a million prompt ids": ("completions", {"prompt": [7] * 1_000_000}),
-    "a million wrong prompt ids": ("completions", {"prompt": [None] * 1_000_000}),
     "200,000 unknown fields": ("chat", {f"field {number}": 0 for number in range(200_000)}),
-    "4,096 messages": ("chat", {"messages": TALK * 2048}),
-    "4,096 messages on responses": ("responses", {"messages": TALK * 2048}),
-    "4,096 calls on responses": ("responses", {"messages": [CALL] * 4096}),
-    "4,096 messages on messages": ("messages", {"messages": TALK * 2048}),
-    "4,096 wrong messages": ("chat", {"messages": [{"role": 1}] * 4096}),
-    "4,096 wrong items": ("responses", {"messages": [{"type": "message", "role": 1}] * 4096}),
-    "8,192 parts": ("chat", {"messages": [user([PART] * 8192)]}),
-    "8,192 wrong parts": ("chat", {"messages": [user([1] * 8192)]}),
-    "8,192 wrong tools in an item": ("responses", {"messages": [{"tools": [{}] * 8192}]}),
-    "512 tools": ("chat", {"tools": [TOOL] * 512, "tool_choice": "none"}),
-    "512 wrong tools": ("responses", {"tools": [{"type": 1}] * 512}),
-    **{
-        f"{what} in a call's arguments": (
-            "responses",
-            {"messages": [CALL | {"arguments": json.dumps({"a": value})}]},
-        )
-        for what, value in ARGUMENTS.items()
-    },
-    "32,000 characters of bad words": ("chat", {"bad_words": ["word " * 6400]}),
-    "1,024 choices": ("chat", {"n": 1024}),
-    "1,024 prompts": ("completions", {"prompt": ["a"] * 1024}),
-    "64 long stops": ("chat", {"stop": [f"{number:a>1024}" for number in range(64)]}),
+    "wrong prompt ids": ("completions", {"prompt": [[None] * VALUES]}),
+    "wrong biases": ("chat", {"logit_bias": dict.fromkeys(range(500_000), "a")}),
+    "wrong messages": ("chat", {"messages": [{"role": 1}] * MESSAGES}),
+    "wrong items": ("responses", {"messages": [{"type": "message", "role": 1}] * MESSAGES}),
+    "wrong parts": ("chat", {"messages": [user([1] * 2 * MESSAGES)]}),
+    "wrong tools": ("responses", {"tools": [{"type": 1}] * TOOLS}),
     "64 long patterns": ("chat", {"stop_regex": [f"{number:a>1024}" for number in range(64)]}),
 }
+"""Stock vLLM is spared these: some would hold it up for minutes."""
 
 
 def send(server, api, content):
@@ -89,15 +105,24 @@ async def gap_during(server, work):
     return ours.recv(), gap
 
 
-async def run(server):
-    print("| request | status | longest gap, ms |\n|---|---|---|")
-    for title, (api, fields) in CASES.items():
+async def run(servers, only=""):
+    head("request", "stock: status", "longest gap, ms", "Turnstile: status", "longest gap, ms", "ratio")
+    for title, (api, fields) in (ORDINARY | AT_A_LIMIT | REFUSED).items():
+        if not re.search(only, title):
+            continue
         content = json.dumps(request_body(api, say(), max_tokens=1, **fields)).encode()
-        sending = partial(send, server, api, content)
-        statuses, gaps = zip(*[await gap_during(server, sending) for _ in range(ROUNDS)], strict=True)
-        print(f"| {title} | {statuses[0]} | {cell([round(1000 * gap) for gap in gaps])} |", flush=True)
+        ways = {
+            name: partial(gap_during, server, partial(send, server, api, content))
+            for name, server in servers.items()
+            if name == TURNSTILE or title not in REFUSED
+        }
+        samples, cells, gaps = await sample(title, ROUNDS, ways), [], {}
+        for name in (STOCK, TURNSTILE):
+            gaps[name] = [1000 * gap for _, gap in samples.get(name, ())]
+            cells += [samples[name][0][0] if name in samples else "", cell(gaps[name])]
+        row(title, *cells, ratio(gaps[TURNSTILE], gaps[STOCK]))
 
 
 if __name__ == "__main__":
-    with fleet(TURNSTILE) as started:
-        asyncio.run(run(started[TURNSTILE]))
+    with fleet(STOCK, TURNSTILE) as started:
+        asyncio.run(run(started, *sys.argv[1:]))

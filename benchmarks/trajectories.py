@@ -7,8 +7,8 @@ from functools import partial
 import httpx
 
 from benchmarks.fleet import TURNSTILE, fleet
-from benchmarks.serving import cell
 from benchmarks.stalls import gap_during
+from benchmarks.table import cell
 from tests.support.apis import assistant, request_body, user
 from tests.support.prompts import END
 from tests.support.script import say
