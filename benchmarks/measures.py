@@ -34,6 +34,11 @@ def new_conversation(server, history=()):
     return name
 
 
+def new_trajectory(server):
+    """The path at which a chat is recorded in it."""
+    return f"/v1/trajectories/{server.http.post('/v1/trajectories').json()['id']}{PATHS['chat']}"
+
+
 def first_token(server, workload, api="chat", *, stored=False):
     """Each call takes one more step of the conversation. One with no history begins afresh."""
     messages, fields = list(workload.history), dict(workload.fields)
@@ -57,6 +62,24 @@ async def cpu_per_token(server, streams, api="chat", script=None, path=None, **f
     body = streamed((script or say()) | {"step_ms": 20}, api, max_tokens=tokens, **fields)
     seconds = await cpu_of(server, *(whole(server, body, path or PATHS[api]) for _ in range(streams)))
     return 1e6 * seconds / (streams * tokens)
+
+
+def cpu_per_step(server, workload, *, recorded):
+    """Each call takes one more step. One that is not recorded asks for logprobs, as a trainer then would."""
+    messages, path = list(workload.history), new_trajectory(server) if recorded else PATHS["chat"]
+
+    async def take():
+        new, script, reply = workload.step()
+        fields = {
+            "messages": [*messages, *new],
+            "max_tokens": 400,
+            "logprobs": not recorded,
+            **workload.fields,
+        }
+        messages.extend([*new, reply])
+        return 1000 * await cpu_of(server, whole(server, streamed(script | {"step_ms": 2}, **fields), path))
+
+    return take
 
 
 async def steps_after_hang_up(server):

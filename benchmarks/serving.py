@@ -90,6 +90,11 @@ def agent_rows(servers):
         yield f"CPU a token, agent on {api}, µs", 9, ways.copy
 
 
+def recording_rows(server):
+    ways = {on: measures.cpu_per_step(server, Agent(130), recorded=on) for on in (True, False)}
+    yield "recording, against logprobs: CPU of an agent's step after 130, ms", 15, ways.copy
+
+
 def feature_rows(server):
     """Turnstile with a feature, and without it."""
 
@@ -101,8 +106,7 @@ def feature_rows(server):
         return 1000 * await seconds_until(server, streamed(say(WORD, "<|endoftext|>"), **fields), b"[DONE]")
 
     async def recorded():
-        name = server.http.post("/v1/trajectories").json()["id"]
-        return await plain(path=f"/v1/trajectories/{name}/v1/chat/completions")
+        return await plain(path=measures.new_trajectory(server))
 
     plain = partial(cpu_per_token, server, 64)
     for title, patterns in PATTERNS.items():
@@ -141,6 +145,7 @@ def main():
         asyncio.run(against_itself(feature_rows(servers[TURNSTILE]), asked.only))
     with fleet(STOCK, RUST, TURNSTILE, flags=AGENT_FLAGS, TURNSTILE_SPEEDUPS=asked.speedups) as servers:
         asyncio.run(against_vllm(agent_rows(servers), asked.only))
+        asyncio.run(against_itself(recording_rows(servers[TURNSTILE]), asked.only))
 
 
 if __name__ == "__main__":

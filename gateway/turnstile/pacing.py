@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Sized
 
 _MANY = 1000
-_AT_ONCE = 128
+_AT_ONCE = 256
+_TURNS_A_TOKEN = 10
 
 
 async def let_others_run() -> None:
-    """Between two long stretches of work. Not `sleep(0)`: a token needs several turns of the loop."""
-    await asyncio.sleep(0.001)
+    """Between two long stretches of work. A token needs several turns of the loop to reach its client."""
+    for _ in range(_TURNS_A_TOKEN):
+        await asyncio.sleep(0)
 
 
 async def pause_if_many(messages: Sized) -> None:
@@ -17,7 +19,13 @@ async def pause_if_many(messages: Sized) -> None:
         await let_others_run()
 
 
+async def pause_now_and_then(place: int, count: int) -> None:
+    """For `count` short pieces of work, one after another."""
+    if count > _AT_ONCE and place % _AT_ONCE == 0:
+        await let_others_run()
+
+
 async def wait_in_line(place: int) -> None:
-    """For tasks that all start together, so that only a few do their work in each turn of the loop."""
+    """For tasks that all start together, so that others run after every few of them."""
     for _ in range(place // _AT_ONCE):
         await let_others_run()

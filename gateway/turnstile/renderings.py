@@ -47,5 +47,9 @@ def keys_of(scope: bytes, messages: Sequence[Message]) -> dict[int, bytes]:
     return dict(reversed(keys.items()))
 
 
+def last_reply(messages: Sequence[Message]) -> int | None:
+    return next(_replies_from_the_end(messages), None)
+
+
 def _replies_from_the_end(messages: Sequence[Message]) -> Iterator[int]:
     return (at for at in range(len(messages) - 1, 0, -1) if messages[at].get("role") == "assistant")

@@ -24,6 +24,7 @@ from pydantic import (
     PositiveInt,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -69,8 +70,12 @@ def _list_if_json(value: object) -> object:
     return value
 
 
-def _entries(value: object) -> object:
+def _entries(value: object, about: ValidationInfo) -> object:
     """A list, or its only entry. Empty entries are dropped."""
+    if isinstance(value, str) and _LIKE_A_LIST.fullmatch(value):
+        if about.field_name == "encryption_keys":  # As one key, it would decrypt nothing.
+            raise ValueError("should be one key or a list: in JSON in a variable, and unquoted in the file")
+        logger.warning("The setting %s looks like a list, but is read as one entry.", about.field_name)
     entries = value if isinstance(value, list | tuple) else [value]
     return [entry for entry in entries if entry not in (None, "")]
 
@@ -104,7 +109,9 @@ Secrets = Annotated[list[Annotated[str, Field(min_length=32)]], BeforeValidator(
 Ids = Annotated[
     list[NonNegativeInt],
     Field(max_length=MAX_STOP_IDS),
-    BeforeValidator(lambda value: _entries(_list_if_json(value))),  # "[1, 2]" cannot be meant as one id.
+    BeforeValidator(
+        lambda value, about: _entries(_list_if_json(value), about)
+    ),  # "[1, 2]" cannot be meant as one id.
     NoDecode,
 ]
 
@@ -115,9 +122,7 @@ class _Variables(EnvSettingsSource):
     def decode_complex_value(self, field_name: str, field: FieldInfo, value: Any) -> Any:
         if field_name not in _LISTS_OF_TEXTS:
             return super().decode_complex_value(field_name, field, value)
-        if isinstance(read := _list_if_json(value), str) and _LIKE_A_LIST.fullmatch(read):
-            logger.warning("The variable for %s is no valid JSON, so all of it is one entry.", field_name)
-        return read
+        return _list_if_json(value)
 
 
 class _Section(BaseModel):
@@ -271,6 +276,8 @@ def load() -> Settings:
         key = ".".join(str(part) for part in fault["loc"] if isinstance(part, str))
         if fault["type"] == "extra_forbidden":
             raise _unknown(key) from None
+        if fault["type"] == "string_type" and key.rpartition(".")[2] in _LISTS_OF_TEXTS:
+            fault["msg"] = """each entry should be in quotes, as in ["END", "[0,1]"]"""
         raise StartError(
             f"The setting {key} is wrong: {fault['msg'].removeprefix('Value error, ')}."
         ) from None

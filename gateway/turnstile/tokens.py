@@ -2,7 +2,7 @@
 
 A tokenizer first splits its input at control tokens, and then works on each stretch alone. So a
 prompt cut just before such a token has the ids of its pieces, end to end, and the pieces of earlier
-turns can come from a cache. The start of a long prompt is also kept in *runs* of many pieces,
+turns can come from a cache. The start of a long prompt is also kept in *batches* of many pieces,
 which are quicker to find and to join.
 """
 
@@ -18,8 +18,8 @@ from cachetools import LRUCache
 Encode = Callable[[str], Awaitable[list[int]]]
 
 _ENTRY_OVERHEAD = 300
-_RUN = 2**14
-"""The fewest characters of a run."""
+_BATCH = 2**14
+"""The fewest characters of a batch."""
 _AWKWARD = ("", " ", "\n", "a", " a ", "\n\né", "<")
 
 
@@ -42,7 +42,7 @@ def _where_unrivalled(token: str, added: Collection[str]) -> str:
     return pattern
 
 
-class _Run(NamedTuple):
+class _Batch(NamedTuple):
     ids: Sequence[int]
     packed: bytes
 
@@ -61,7 +61,10 @@ def _unpacking(change: Callable[..., Any]) -> Callable[..., Any]:
     return changed
 
 
-for _name in vars(list).keys() - dir(tuple) - {"copy", "__reversed__"}:
+for _name in (
+    *("__setitem__", "__delitem__", "__iadd__", "__imul__"),
+    *("append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort"),
+):
     setattr(PackedIds, _name, _unpacking(getattr(list, _name)))
 
 
@@ -83,20 +86,20 @@ class PieceCache:
 
     async def encode(self, text: str, owner: Hashable) -> list[int]:
         """An `owner` hits only what it put in, so that timing tells it nothing of another's text."""
-        runs, start = list[_Run](), 0
-        while (cut := self._cut.search(text, start + _RUN)) and (
-            entry := self._kept.get((owner, text[start : cut.start()], _Run))
+        batches, start = list[_Batch](), 0
+        while (cut := self._cut.search(text, start + _BATCH)) and (
+            entry := self._kept.get((owner, text[start : cut.start()], _Batch))
         ):
-            runs.append(entry[1])
+            batches.append(entry[1])
             start = cut.start()
         pieces = self._cut_up(text[start:])
         if (encoded := await self._encode_pieces(pieces, owner)) is None:
             return await self._encode(text)
-        runs += self._as_runs(pieces, encoded, owner)
-        ids = PackedIds(runs[0].ids)
-        for run in runs[1:]:
-            ids += run.ids
-        ids.packed = b"".join(run.packed for run in runs)
+        batches += self._as_batches(pieces, encoded, owner)
+        ids = PackedIds(batches[0].ids)
+        for batch in batches[1:]:
+            ids += batch.ids
+        ids.packed = b"".join(batch.packed for batch in batches)
         return ids
 
     async def _encode_pieces(self, pieces: list[str], owner: Hashable) -> "list[array[int]] | None":
@@ -113,21 +116,23 @@ class PieceCache:
                 self._keep((owner, piece), ids, sys.getsizeof(piece) + 4 * len(ids))
         return [known[piece] for piece in pieces]
 
-    def _as_runs(self, pieces: list[str], encoded: "list[array[int]]", owner: Hashable) -> Iterator[_Run]:
+    def _as_batches(
+        self, pieces: list[str], encoded: "list[array[int]]", owner: Hashable
+    ) -> Iterator[_Batch]:
         """Each is kept but the last, which the next turn will make longer."""
         start = length = 0
         for end, piece in enumerate(pieces, 1):
             length += len(piece)
-            if length >= _RUN or end == len(pieces):
+            if length >= _BATCH or end == len(pieces):
                 packed = b"".join(encoded[start:end])
                 ids = memoryview(packed).cast("I").tolist()
                 if end == len(pieces):
-                    yield _Run(ids, packed)
+                    yield _Batch(ids, packed)
                     return
                 # An `int` of its own for each id would take five times the memory.
-                yield (run := _Run(tuple(map(self._ints.setdefault, ids, ids)), packed))
+                yield (batch := _Batch(tuple(map(self._ints.setdefault, ids, ids)), packed))
                 text = "".join(pieces[start:end])
-                self._keep((owner, text, _Run), run, sys.getsizeof(text) + 12 * len(ids))
+                self._keep((owner, text, _Batch), batch, sys.getsizeof(text) + 12 * len(ids))
                 start, length = end, 0
 
     def _keep(self, key: Hashable, value: object, size: int) -> None:

@@ -15,6 +15,7 @@ from turnstile.gateway import Gateway
 from turnstile.inflight.engine import Choice
 from turnstile.inflight.thinking import ThinkingBudget
 from turnstile.inflight.turn import Turn
+from turnstile.pacing import pause_now_and_then
 from turnstile.stops.loops import LoopGuard
 from turnstile.stops.matcher import Plan
 from turnstile.stops.reply import Reply
@@ -70,7 +71,7 @@ class Admission:
             return await add(request_id, prompt, params, **others)
         if metadata := turn.state.get("request_metadata"):
             turn.begin(metadata.request_id)
-        async with turn.admit() as add_choice:
+        async with turn.admit(params.n) as add_choice:
             entering = self._prepare(turn, params, others.get("reasoning_parser_kwargs"), add_choice)
             token = _entering.set(entering)
             try:
@@ -131,6 +132,18 @@ class Admission:
         if entering.hides_logprobs and (processor := state.logprobs_processor):
             processor.num_logprobs = processor.logprobs = processor.cumulative_logprob = None
         entering.add(choice)
+
+    async def send(
+        self, send: Callable[[EngineCoreRequest], Awaitable[None]], request: EngineCoreRequest
+    ) -> None:
+        """vLLM sends all the choices of a prompt without a pause, however many they are."""
+        if (entering := _entering.get()) and entering.params.n > 1:
+            states = self._engine.output_processor.request_states
+            if state := states.get(request.request_id):
+                await pause_now_and_then(state.request_index, entering.params.n)
+            if request.request_id not in states:  # Its operator has aborted it during a pause.
+                return
+        await send(request)
 
     def route(self, choose: Callable[[EngineCoreRequest], bytes], request: EngineCoreRequest) -> bytes:
         identity = choose(request)

@@ -118,6 +118,8 @@ HOOKS = (
          "To add stop ids after the API's own caps, and to know when the engine has been sent a request."),
     Hook(f"{_OUTPUTS}.add_request", "request prompt parent_req request_index queue", Admission.add_choice,
          "To give each choice a `Reply` in place of its detokenizer."),
+    Hook(f"{_CLIENT}.add_request_async", "request", Admission.send,
+         "To let other streams run while the engine is sent hundreds of choices."),
     Hook("vllm.v1.engine.core_client:DPLBAsyncMPClient.get_core_engine_for_request", "request",
          Admission.route,
          "To know which engine has a choice. vLLM forgets that when its first request there is over."),

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 from weakref import WeakSet
 
 from cachetools import LRUCache
@@ -22,6 +22,7 @@ from turnstile.escaping.marks import MARK
 from turnstile.gateway import Gateway
 from turnstile.history.arguments import with_parsable_arguments
 from turnstile.history.messages import Message, text_of
+from turnstile.history.policy import Tokens
 from turnstile.history.profile import Overrides, Profile, derive
 from turnstile.history.prompt import Prompt
 from turnstile.inflight.turn import Turn
@@ -38,12 +39,24 @@ from turnstile_vllm.prefills import render_prefilled
 from turnstile_vllm.tokenizing import Tokenizing
 
 RenderWhole = Callable[[Sequence[Message]], Awaitable[Rendered]]
-ShortCut = Callable[[Turn, RenderWhole, Sequence[Message], ChatParams], Awaitable[Rendered]]
-"""Gives what its `RenderWhole` would, in less time."""
 
 _PER_CALL = frozenset({"add_generation_prompt", "continue_final_message", "tokenize"})
 _FEW_MESSAGES, _FEW_CHARACTERS = 8, 4096
 _NOT_LAYOUT = _PER_CALL | {"tools", "documents"}
+
+
+class ShortCut(Protocol):
+    """Gives what `whole(messages)` would, in less time."""
+
+    async def render(
+        self, turn: Turn, whole: RenderWhole, messages: Sequence[Message], params: ChatParams, *, marks: bool
+    ) -> Rendered:
+        """For a prompt. `marks` says whether `whole` makes any."""
+
+    async def render_edited(
+        self, turn: Turn, whole: RenderWhole, messages: Sequence[Message], params: ChatParams
+    ) -> str | None:
+        """For a chat whose last reply is not the one that its next turn will have. None if it cannot."""
 
 
 class Templates:
@@ -115,6 +128,7 @@ class _RequestTemplate:
     params: ChatParams
     profile: Profile
     turn: Turn
+    short_cut: ShortCut | None
     has_marked: bool = False
 
     @property
@@ -126,12 +140,27 @@ class _RequestTemplate:
         return _digest(self.params, _PER_CALL, self.templates.fingerprint)
 
     async def render(self, messages: Sequence[Message]) -> str | None:
+        options, whole = self.turn.options, partial(self.whole, self.templates.render)
+        # Truncation renders many chats that no later turn begins with.
+        is_extending = options.policy.tokens is Tokens.SAMPLED and not options.truncate
+        short_cut = self.short_cut if is_extending else None
+        if short_cut and (text := await short_cut.render_edited(self.turn, whole, messages, self.params)):
+            self.has_marked |= MARK in text
+            return text
         messages = with_parsable_arguments(messages)
         try:
             marked = await self.marked(self.templates.render, messages)
         except Exception:  # A template is free to raise anything.
             return None
         return marked[1]["prompt"] if marked else await self.templates.text(messages, self.params)
+
+    async def whole(
+        self, render: RenderMessages, messages: Sequence[Message], *, marks: bool = True, short: bool = False
+    ) -> Rendered:
+        # Only now, because notes are keyed by the calls as the client saw them.
+        messages = with_parsable_arguments(messages)
+        marked = await self.marked(render, messages, short=short) if marks else None
+        return marked or await render(messages, self.params)
 
     async def rehearse(self, messages: Sequence[Message]) -> None:
         """Raises what rendering `messages` would, and leaves the turn as it is."""
@@ -186,16 +215,12 @@ class Prompts:
         render = self._render_in_place if trivial else partial(render_prefilled, render)
         if unbuilt := built.text is None and built.ids is None:
             await self._refuse_hopeless(turn, built.messages, params)
-
-        async def whole(messages: Sequence[Message]) -> Rendered:
-            # Only now, because notes are keyed by the calls as the client saw them.
-            messages = with_parsable_arguments(messages)
-            marked = await template.marked(render, messages, short=trivial) if unbuilt else None
-            return marked or await render(messages, params)
-
+        whole = partial(template.whole, render, marks=unbuilt, short=trivial)
         try:
-            if self.short_cut and unbuilt:
-                conversation, prompt = await self.short_cut(turn, whole, built.messages, params)
+            if self.short_cut:
+                conversation, prompt = await self.short_cut.render(
+                    turn, whole, built.messages, params, marks=unbuilt
+                )
             else:
                 conversation, prompt = await whole(built.messages)
         except ChatTemplateResolutionError:
@@ -265,7 +290,9 @@ class Prompts:
 
     async def _template(self, turn: Turn, params: ChatParams) -> _RequestTemplate:
         profile = await self._templates.profile(params)
-        return _RequestTemplate(self._templates, self._escaping, self._tokenizing, params, profile, turn)
+        return _RequestTemplate(
+            self._templates, self._escaping, self._tokenizing, params, profile, turn, self.short_cut
+        )
 
     async def _build(self, turn: Turn, messages: Sequence[Message], template: _RequestTemplate) -> Prompt:
         await pause_if_many(messages)

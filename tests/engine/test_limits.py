@@ -93,6 +93,13 @@ def test_many_prompts_each_get_their_own_reply(server):
     assert [choice["text"] for choice in choices] == [f"{prompt}A" for prompt in prompts]
 
 
+def test_many_choices_are_all_answered(server):
+    choices = post(server, "chat", say("A"), n=600, max_tokens=1).json()["choices"]
+    assert [(choice["index"], choice["message"]["content"]) for choice in choices] == [
+        (n, "A") for n in range(600)
+    ]
+
+
 def test_a_full_context_is_refused_with_the_true_count(server, stream):
     messages = [user("word " * 20_000)]
     for api in ("chat", "responses"):

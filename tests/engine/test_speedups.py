@@ -7,7 +7,7 @@ from importlib.metadata import distribution
 import pytest
 
 from tests.support.apis import PATHS, ask, assistant, events_of, post, user
-from tests.support.checkpoint import write_checkpoint
+from tests.support.checkpoint import tokenizer, write_checkpoint
 from tests.support.script import ids, say
 from tests.support.server import OTHER_KEY, PUPPET
 from tests.support.stock import side_by_side
@@ -186,6 +186,22 @@ def test_a_stored_task_is_rendered_in_part_too_and_keeps_a_spelled_marker_as_tex
         sent, messages = messages, [*messages, reply, *new]
     whole = given(server, sent, cache_salt="so that nothing is found")
     assert (server.given(script)["prompt"], longest < 40, whole[2]) == (whole[0], True, len(sent))
+
+
+def test_under_sampled_each_prompt_extends_the_last_with_only_excerpts_rendered(servers):
+    (messages, _), (ours, stock), so_far = long_task(30, "sampled"), servers, []
+    thought = ["<think>", "\nH", "m", "\n", "</think>", "\n\n", *CALL, "<|im_end|>"]
+    for _ in range(4):
+        ours.http.get("/renders")
+        fields = {"messages": messages, "tools": TOOLS["chat"], "history": {"tokens": "sampled"}}
+        reply = post(ours, "chat", script := say(*thought), **fields).json()["choices"][0]["message"]
+        longest, prompt = max(ours.http.get("/renders").json()), ours.given(script)["prompt"]
+        assert prompt[: len(so_far)] == so_far
+        assert tokenizer().decode(prompt) == tokenizer().decode(given(stock, messages)[0])
+        so_far = prompt + script["say"]
+        result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "Fine."}
+        messages = [*messages, reply, result]
+    assert longest < 40
 
 
 OPTIONAL = {"anyOf": [{"type": "string"}, {"type": "null"}]}

@@ -116,7 +116,7 @@ def test_a_list_in_a_section_is_read_as_any_other(load, file, variables, ends):
 )
 def test_a_variable_that_only_looks_like_a_list_is_one_entry_and_the_log_says_so(load, caplog, value, warns):
     assert load(STOP=value).stop == [value]
-    assert ("stop is no valid JSON" in caplog.text) is warns
+    assert ("stop looks like a list" in caplog.text) is warns
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,9 @@ def test_a_variable_that_only_looks_like_a_list_is_one_entry_and_the_log_says_so
         ("drain_time: yes", {}, "drain_time is wrong"),
         ("drain_time: 1\ndrain_time: 2", {}, "drain_time twice"),
         ("stop: no", {}, "stop is wrong"),
-        (None, {"STOP": "[1, 2]"}, "stop is wrong"),
+        (None, {"STOP": "[1, 2]"}, "stop is wrong: each entry should be in quotes"),
+        (f"""encryption_keys: '["{"secret" * 6}"]'""", {}, "encryption_keys is wrong"),
+        (None, {"ENCRYPTION_KEYS": f'["{"secret" * 6}" "b"]'}, "encryption_keys is wrong"),
         ("stop_regex: a+", {}, "stop_regex is wrong"),
         ("store: postgres://user:secret@db", {}, "store is wrong"),
         ("history: {stop_words: drop, tokens: sampled}", {}, "history is wrong"),

@@ -117,9 +117,9 @@ def test_tokens_that_can_overlap_are_cut_only_where_they_do_not(parts):
 
 @pytest.mark.parametrize("shape", EXACT)
 @given(st.lists(st.lists(st.sampled_from([*WORDS, END, END, START])), max_size=4), st.integers(1, 30))
-def test_a_growing_text_has_the_same_ids_from_runs_of_any_length(shape, parts, length):
+def test_a_growing_text_has_the_same_ids_from_batches_of_any_length(shape, parts, length):
     cached = Cached(shape)
-    with mock.patch.object(tokens, "_RUN", length):
+    with mock.patch.object(tokens, "_BATCH", length):
         for text in accumulate(map("".join, parts)):
             ids = cached.encode(text)
             assert ids == cached.whole(text)

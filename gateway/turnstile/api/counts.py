@@ -52,8 +52,8 @@ def check_counts(body: Mapping[str, Any], n: int, settings: Settings) -> int:
             _check(field, len(value), settings.max_tools, "entries")
             grouped = _within({"tools": tool.get("tools")} for tool in value if isinstance(tool, dict))
             _check(field, len(grouped), settings.max_tools, "tools in namespaces")
-        elif len(value) > _OTHER_ENTRIES and not (field == "prompt" and set(map(type, value)) == {int}):
-            _check(field, len(value), max(_OTHER_ENTRIES, settings.max_messages), "entries")
+        elif not (field == "prompt" and isinstance(value, list) and isinstance(value[0], int)):
+            _check(field, len(value), _OTHER_ENTRIES, "entries")
         if field == "bad_words":
             characters = sum(len(word) for word in value if isinstance(word, str))
             _check(field, characters, _BAD_WORD_CHARACTERS, "characters")

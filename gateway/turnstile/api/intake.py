@@ -31,7 +31,7 @@ from turnstile.settings import Settings
 PARSED_BODY = "turnstile.body"
 """The key in a request's scope under which its body stands, as the bytes that are passed on and as parsed."""
 
-_LARGE = 2**20
+_LARGE = 2**16
 
 
 class Intake:

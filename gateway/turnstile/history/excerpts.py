@@ -19,10 +19,11 @@ that the template holds no larger number.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import takewhile
+from typing import NamedTuple
 
 from turnstile.history.messages import INSTRUCTIONS, Message
-from turnstile.history.scenes import ASK, REPLY, RESULT, THOUGHT, calling, chat
+from turnstile.history.scenes import ASK, REPLY, RESULT, RULE, THOUGHT, calling, chat
 from turnstile.history.template import TAG
 
 Render = Callable[[Sequence[Message]], Awaitable[str | None]]
@@ -99,18 +100,35 @@ def _step(number: int, text: str) -> list[Message]:
     return [reply, {**result, "tool_call_id": id_, "content": text}]
 
 
-async def is_exact(render: Render) -> bool:
-    """Play a chat of questions and one of tool steps, and compare each prompt with its whole rendering."""
+class Shape(NamedTuple):
+    """What a template may treat one chat differently by, from its start."""
+
+    instructions: tuple[str, ...]
+    """The roles of those that it opens with."""
+    has_calls: bool
+
+    @classmethod
+    def of(cls, messages: Sequence[Message]) -> "Shape":
+        roles = takewhile(INSTRUCTIONS.__contains__, (message.get("role", "") for message in messages))
+        return cls(tuple(dict.fromkeys(roles)), any(message.get("tool_calls") for message in messages))
+
+
+async def is_exact(render: Render, shape: Shape) -> bool:
+    """Play chats of this shape, and compare each of their prompts with its whole rendering."""
     numbers = range(1, LARGEST_NUMBER + 5)
     # The texts repeat, because Mistral's templates take every question that equals the last for the last.
     turns = [[_reply(f"{REPLY}{number % 5}"), *chat(f"{ASK}{number % 5}")] for number in numbers]
     steps = [_step(number, f"{RESULT}{number % 5}") for number in numbers]
-    for parts in (turns, steps):
-        chats = [chat(ASK)]
-        for part in parts:
-            chats.append([*chats[-1], *part])
-        renderings = [(messages, await render(messages)) for messages in chats]
-        for (old, text), (messages, whole) in pairwise(renderings):
-            if text and await extended(text, messages, len(old), render) not in (None, whole):
+    opening = [*({"role": role, "content": RULE} for role in shape.instructions), *chat(ASK)]
+    for scene in ([*steps, *turns], [*turns, *steps]) if shape.has_calls else (turns,):
+        messages, text, compared = opening, await render(opening), set[object]()
+        for part in scene:
+            known, messages = len(messages), [*messages, *part]
+            got = text and await extended(text, messages, known, render)
+            text = await render(messages)
+            if got and got != text:
                 return False
+            compared.add(got and _kind(part[-1]))
+        if not compared >= {_kind(part[-1]) for part in scene}:  # A template that refuses has shown nothing.
+            return False
     return True

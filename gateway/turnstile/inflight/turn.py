@@ -339,10 +339,10 @@ class Turn:
     # Admit
 
     @asynccontextmanager
-    async def admit(self) -> AsyncIterator[Callable[[Choice], None]]:
-        """Within this, one prompt is sent to the engine. Call what it gives with each of its choices."""
+    async def admit(self, choices: int = 1) -> AsyncIterator[Callable[[Choice], None]]:
+        """Within this, one prompt is sent to the engine. Call what it gives with each of its `choices`."""
         self.prompts_begun += 1
-        await wait_in_line(self.prompts_begun)
+        await wait_in_line((self.prompts_begun - 1) * choices)
         if self._state is _State.CLOSED:
             raise Failure("The request was over before the engine got it.")
         self._reports.fallback(self._name, self.history_fallback)  # Only now does the reply have an id.

@@ -25,21 +25,18 @@ from turnstile.sessions.cache import Cache
 from turnstile.sessions.codec import decode, encode, folder_of
 from turnstile.sessions.entries import CACHE_SIZE, Entry
 from turnstile.sessions.events import EventWriter
-from turnstile.sessions.families import Families, Lineage, Link, Member
+from turnstile.sessions.families import Families, Link
 from turnstile.sessions.following import Cursor
 from turnstile.sessions.hangups import BEFORE_A_REFUSAL, wait_for_kept_turn
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
+from turnstile.sessions.lines import Lines
 from turnstile.sessions.renewal import with_margin
 from turnstile.sessions.stores import Change, Place, Store
 from turnstile.sessions.writes import Write, settle
 from turnstile.settings import Settings
 
 _ANCESTORS = 32
-_BATCH = 64
-"""How many entries to read at once, so that other requests run in between."""
-_LINE_BYTES = 128
-"""What a line takes for each turn, besides the turn's entry."""
 _GRACE_TRIES, _GRACE_PAUSE = 8, 0.25
 """After an outage, a running response's process needs a moment to take its lease back."""
 
@@ -62,25 +59,13 @@ class Chain:
     edition: bytes | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class _Line:
-    """The turns of a chain, kept under its last response so that the next turn need not gather them again."""
-
-    reading: object = None
-    entries: Sequence[Entry] = ()
-    folders: Sequence[str] = ()
-    footprint: int = 0
-
-
-_NO_LINE = _Line()
-
-
 class Responses:
     def __init__(self, store: Store, settings: Settings, cache: Cache | None = None) -> None:
         self._store = store
         self._settings = settings
         self._cache = Cache(CACHE_SIZE) if cache is None else cache
         self._families = Families(store, self._cache, settings.store_ttl)
+        self._lines = Lines(store, self._cache)
         self.events = EventWriter(store, settings.commit_time)
 
     @staticmethod
@@ -178,7 +163,7 @@ class Responses:
             if stored is None:
                 raise NotFound("response")
             link = Link(**decode(stored))
-            self._cache.pop(link.version, None)
+            self._lines.forget(family.decode() if family else "")
             gap = {"gap": stored, "owner": owner.encode()} | ({"family": family} if family else {})
             ttl = with_margin(self._settings.store_ttl)
             changes = [
@@ -204,36 +189,5 @@ class Responses:
         lineage = await self._families.lineage(owner, folder, last, family.decode() if family else None)
         # Deleted ones stay in, so that whoever follows the chain comes by their gaps, and renews them.
         link = Link([(folder, last.version), *last.ancestors][:_ANCESTORS], last.conversation)
-        line = self._cache["line", last.version] = await self._line(lineage)
-        return Chain(line.entries, line.folders, link, lineage.family, lineage.edition)
-
-    async def _line(self, lineage: Lineage) -> _Line:
-        """That of the nearest ancestor which has one, made longer. The ancestor's own is given up."""
-        new: list[Member] = []
-        for folder, version in lineage.members:
-            earlier: _Line = self._cache.pop(("line", version), _NO_LINE)
-            if earlier.reading is lineage.reading:
-                break
-            new.append((folder, version))
-        else:
-            earlier = _NO_LINE
-        entries = await self._entries(new[::-1])
-        return _Line(
-            lineage.reading,
-            [*earlier.entries, *entries],
-            [*(folder for folder, _ in new), *earlier.folders],
-            earlier.footprint + sum(_LINE_BYTES + entry.footprint for entry in entries),
-        )
-
-    async def _entries(self, turns: Sequence[tuple[str, str]]) -> list[Entry]:
-        entries: dict[str, Entry | None] = {version: self._cache.get(version) for _, version in turns}
-        missing = [(folder, version) for folder, version in turns if entries[version] is None]
-        for start in range(0, len(missing), _BATCH):
-            batch = missing[start : start + _BATCH]
-            stored = await self._store.read(
-                [(folder, name) for folder, version in batch for name in ("turn", f"note:{version}")]
-            )
-            for (_, version), turn, note in zip(batch, stored[::2], stored[1::2], strict=True):
-                if turn:
-                    entries[version] = self._cache[version] = Entry.decode(turn, note)
-        return [entry for entry in entries.values() if entry]
+        entries, folders = await self._lines.of(lineage, last.version)
+        return Chain(entries, folders, link, lineage.family, lineage.edition)

@@ -128,11 +128,15 @@ class Pattern:
             )
 
 
+_compiled = lru_cache(maxsize=128)(Pattern)
+"""A client sends the same patterns with every request, and the largest take milliseconds."""
+
+
 def compile_all(sources: Iterable[str]) -> tuple[Pattern, ...]:
     """Compile patterns that share one budget."""
     patterns: list[Pattern] = []
     for source in sources:
-        patterns.append(Pattern(source, MAX_COST - sum(pattern.cost for pattern in patterns)))
+        patterns.append(_compiled(source, MAX_COST - sum(pattern.cost for pattern in patterns)))
     return tuple(patterns)
 
 
@@ -170,7 +174,7 @@ def _character_class(items: _ClassItems, negated: bool, flags: int) -> Callable[
 
 @lru_cache(maxsize=16)
 def _automaton_of(patterns: tuple[Pattern, ...]) -> Automaton:
-    """The choices of a request share one, and so do all requests that have only the operator's patterns."""
+    """All replies with the same patterns share one."""
     return Automaton(
         [state for pattern in patterns for state in reversed(pattern._states)],
         [state for pattern in patterns for state in pattern.entry],

@@ -1,7 +1,8 @@
 """Rendering only the new part of a long chat. `turnstile.history.excerpts` says how."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,10 +14,10 @@ from vllm.renderers import ChatParams
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
 
 from turnstile.escaping.scope import Escape
-from turnstile.history.excerpts import LARGEST_NUMBER, extended, is_exact
+from turnstile.history.excerpts import LARGEST_NUMBER, Shape, extended, is_exact
 from turnstile.history.messages import Message, has_media
 from turnstile.inflight.turn import Turn
-from turnstile.renderings import Renderings, keys_of
+from turnstile.renderings import Renderings, keys_of, last_reply
 from turnstile_vllm.escaping import Rendered
 from turnstile_vllm.prompts import RenderWhole
 from turnstile_vllm.speedups import Serving
@@ -30,7 +31,7 @@ def apply(serving: Serving) -> None:
     renderer: Any = serving.llm.renderer
     # Under `all`, one reply can decide how the markers of every other are escaped.
     if type(renderer) is HfRenderer and settings.escape_control_tokens != Escape.ALL:
-        serving.prompts.short_cut = Excerpts(renderer, settings.token_cache_size // 2).render
+        serving.prompts.short_cut = Excerpts(renderer, settings.token_cache_size // 2)
 
 
 class _Source(NamedTuple):
@@ -41,49 +42,99 @@ class _Source(NamedTuple):
     time_formats: list[str]
 
 
+@dataclass(slots=True)
+class _Chat:
+    whole: RenderWhole
+    layout: bytes
+    """All that the template's self-check depends on."""
+    scope: bytes
+    """All that a rendering depends on besides its messages, and its owner."""
+    last_message: Any = None
+    """Of the latest rendering, as vLLM has parsed it."""
+
+    async def text(self, messages: Sequence[Message]) -> str | None:
+        try:
+            (*_, self.last_message), prompt = await self.whole(messages)
+        except Exception:  # A template is free to raise anything.
+            return None
+        return prompt["prompt"] if prompt.keys() == {"prompt"} else None
+
+
 class Excerpts:
     def __init__(self, renderer: HfRenderer, size: int) -> None:
         self._renderer = renderer
         self._renderings = Renderings(size)
-        self._exact: LRUCache[bytes, bool] = LRUCache(256)
+        self._exact: LRUCache[Hashable, bool] = LRUCache(256)
+        self._trying: set[Hashable] = set()
 
     async def render(
-        self, turn: Turn, whole: RenderWhole, messages: Sequence[Message], params: ChatParams
+        self, turn: Turn, whole: RenderWhole, messages: Sequence[Message], params: ChatParams, *, marks: bool
     ) -> Rendered:
-        """As `whole(messages)`. Of the messages that come back, only the last is sure to be parsed."""
-        if not (_suits(turn, messages, params) and (source := self._source(params))):
+        """Of the messages that come back, only the last is sure to be parsed."""
+        if not (chat := self._chat(turn, whole, messages, params, marks)):
             return await whole(messages)
-        arguments, latest = params.chat_template_kwargs, list[Any]()
-        times = [datetime.now().strftime(pattern) for pattern in source.time_formats]
-        layout = _digest(source.digest, params.chat_template_content_format, arguments | _has_tools(params))
-        keys = keys_of(_digest(turn.owner, turn.options.cache_salt, layout.hex(), arguments, times), messages)
-
-        async def text_of(some: Sequence[Message]) -> str | None:
-            try:
-                latest[:], prompt = await whole(some)
-            except Exception:  # A template is free to raise anything.
-                return None
-            return prompt["prompt"] if prompt.keys() == {"prompt"} else None
-
-        if found := self._renderings.find(keys):
-            if (exact := self._exact.get(layout)) is None:
-                self._exact[layout] = False  # Meanwhile, other requests do without.
-                exact = self._exact[layout] = await is_exact(text_of)
-            if exact and (text := await extended(found[1], messages, found[0], text_of)):
-                self._renderings.keep(keys, text)
-                return [*messages[:-1], latest[-1]], {"prompt": text}
-        conversation, prompt = await whole(messages)
+        keys = keys_of(chat.scope, messages)
+        if text := await self._from_earlier_turn(chat, messages, keys):
+            conversation, prompt = [*messages[:-1], chat.last_message], {"prompt": text}
+        else:
+            conversation, prompt = await whole(messages)
         if prompt.keys() == {"prompt"}:
             self._renderings.keep(keys, prompt["prompt"])
         return conversation, prompt
 
-    def _source(self, params: ChatParams) -> _Source | None:
-        """None if the template could count further than its self-check does."""
-        renderer, tools = self._renderer, params.chat_template_kwargs.get("tools")
-        text = resolve_chat_template(
-            renderer.get_tokenizer(), params.chat_template, tools, model_config=renderer.model_config
+    async def render_edited(
+        self, turn: Turn, whole: RenderWhole, messages: Sequence[Message], params: ChatParams
+    ) -> str | None:
+        """What comes before the last reply is kept, in place of the whole."""
+        chat, reply = self._chat(turn, whole, messages, params, marks=True), last_reply(messages)
+        if not (chat and reply and await self._is_exact(chat, messages)):
+            return None
+        earlier = messages[:reply]
+        keys = keys_of(chat.scope, earlier)
+        if not (text := await self._from_earlier_turn(chat, earlier, keys) or await chat.text(earlier)):
+            return None
+        self._renderings.keep(keys, text)
+        return await extended(text, messages, reply, chat.text)
+
+    async def _from_earlier_turn(
+        self, chat: _Chat, messages: Sequence[Message], keys: dict[int, bytes]
+    ) -> str | None:
+        if (found := self._renderings.find(keys)) and await self._is_exact(chat, messages):
+            known, text = found
+            return await extended(text, messages, known, chat.text)
+        return None
+
+    async def _is_exact(self, chat: _Chat, messages: Sequence[Message]) -> bool:
+        """Tried once. Until that is over, other requests are rendered whole."""
+        key = chat.layout, (shape := Shape.of(messages))
+        if key not in self._exact and key not in self._trying:
+            self._trying.add(key)
+            try:
+                self._exact[key] = await is_exact(chat.text, shape)
+            finally:
+                self._trying.remove(key)
+        return self._exact.get(key, False)
+
+    def _chat(
+        self, turn: Turn, whole: RenderWhole, messages: Sequence[Message], params: ChatParams, marks: bool
+    ) -> _Chat | None:
+        """None if it has to be rendered whole."""
+        if not _suits(turn, messages, params):
+            return None
+        renderer, arguments = self._renderer, params.chat_template_kwargs
+        template = resolve_chat_template(
+            renderer.get_tokenizer(),
+            params.chat_template,
+            arguments.get("tools"),
+            model_config=renderer.model_config,
         )
-        return source if text and not (source := _read(text)).has_large_number else None
+        if not template or (source := _read(template)).has_large_number:
+            return None
+        times = [datetime.now().strftime(pattern) for pattern in source.time_formats]
+        layout = _digest(source.digest, params.chat_template_content_format, arguments | _has_tools(params))
+        return _Chat(
+            whole, layout, _digest(turn.owner, turn.options.cache_salt, layout.hex(), arguments, times, marks)
+        )
 
 
 def _suits(turn: Turn, messages: Sequence[Message], params: ChatParams) -> bool:

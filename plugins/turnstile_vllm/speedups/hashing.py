@@ -2,7 +2,7 @@
 
 The engine finds a prompt in its prefix cache by a chain of hashes, one for each block of ids, and hashes the
 whole prompt again on every turn. It also takes them from its frontend, and gets them so from vLLM's Rust one.
-Here vLLM's own code makes them, and they are kept in *runs* of blocks, each under the hash that precedes it.
+Here vLLM's own code makes them. They are kept in batches, each under its ids and the hash before it.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -27,7 +27,7 @@ from turnstile_vllm import hooks
 from turnstile_vllm.hooks import Hook
 from turnstile_vllm.speedups import Serving
 
-_RUN = 64
+_BATCH = 64
 _FEW_BLOCKS = 256
 """So few are left to the engine."""
 _AT_ONCE = 1024
@@ -58,8 +58,8 @@ class Hashing:
         self._gateway = gateway
         self._config = config
         self._block = config.hash_block_size
-        run_bytes = _RUN * (_BYTES_A_HASH + 4 * self._block) + 4 * config.num_lookahead_tokens
-        self._runs: LRUCache[Hashable, list[BlockHash]] = LRUCache(max(size // run_bytes, 1))
+        batch_bytes = _BATCH * (_BYTES_A_HASH + 4 * self._block) + 4 * config.num_lookahead_tokens
+        self._batches: LRUCache[Hashable, list[BlockHash]] = LRUCache(max(size // batch_bytes, 1))
         self._is_catching_up = False
 
     def pack(
@@ -93,9 +93,9 @@ class Hashing:
     def _known(self, owner: str | None, request: EngineCoreRequest) -> list[BlockHash]:
         hashes: list[BlockHash] = []
         for key in self._keys(owner, request, hashes):
-            if (run := self._runs.get(key)) is None:
+            if (batch := self._batches.get(key)) is None:
                 break
-            hashes += run
+            hashes += batch
         return hashes
 
     def _hashed(
@@ -107,17 +107,17 @@ class Hashing:
         hashes = Request.from_engine_core_request(start, self._hasher, list(known)).block_hashes
         kept = hashes[: len(known)]
         for key in self._keys(owner, start, kept):
-            self._runs[key] = run = hashes[len(kept) : len(kept) + _RUN]
-            kept += run
+            self._batches[key] = batch = hashes[len(kept) : len(kept) + _BATCH]
+            kept += batch
         return hashes
 
     def _keys(
         self, owner: str | None, request: EngineCoreRequest, hashes: list[BlockHash]
     ) -> Iterator[Hashable]:
-        """For each whole run that follows `hashes`, to which the caller adds that run before the next."""
-        while len(hashes) + _RUN <= self._blocks_in(request):
+        """For each whole batch that follows `hashes`, to which the caller adds that batch before the next."""
+        while len(hashes) + _BATCH <= self._blocks_in(request):
             start = len(hashes) * self._block
-            ids = _ids_of(request)[start : start + _RUN * self._block + self._config.num_lookahead_tokens]
+            ids = _ids_of(request)[start : start + _BATCH * self._block + self._config.num_lookahead_tokens]
             yield (
                 owner,
                 hashes[-1] if hashes else (request.cache_salt, repr(request.lora_request)),

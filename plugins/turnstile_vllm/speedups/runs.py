@@ -93,6 +93,8 @@ class Feed(Generic[T]):
         except Exception as error:
             self._handed_back.append(error)
         if taken:
+            # A chat takes the summary's text and ids from this output. A response has counted them already,
+            # and takes only the delta. A chat with no parser does not ask for that.
             summary, output = taken
             output.text, output.token_ids = "".join(texts), ids
             self._handed_back.insert(0, summary)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.unit.history.chats import TOOLS, assistant, calling, result, system, user
 from tests.unit.history.checkpoints import Checkpoint, real, real_names
-from turnstile.history.excerpts import extended, is_exact
+from turnstile.history.excerpts import Shape, extended, is_exact
 from turnstile.renderings import Renderings, keys_of
 
 
@@ -32,7 +32,8 @@ def a_step(dice, number, odds):
     return [{**calling(), "tool_calls": calls, **thought}, *(result(text, id_) for id_ in ids), *extras]
 
 
-async def shortened_turns(render, dice, odds):
+async def shortened_turns(render, dice, odds, verdicts):
+    """`verdicts` holds those of the self-check, by the shape of the chat."""
     messages, count = [*dice.choice([[], [system("Be brief.")]]), user("Begin.")], 0
     text = await render(messages)
     for number in range(14):
@@ -40,38 +41,49 @@ async def shortened_turns(render, dice, odds):
         if whole := await render([*messages, *step]):
             messages += step
             got = text and await extended(text, messages, known, render)
-            assert got in (None, whole), messages
-            text, count = whole, count + bool(got)
+            if got not in (None, whole):
+                if (shape := Shape.of(messages)) not in verdicts:
+                    verdicts[shape] = await is_exact(render, shape)
+                assert not verdicts[shape], messages
+            text, count = whole, count + (got == whole)
     return count
 
 
 @pytest.mark.parametrize("name", real_names())
-def test_on_a_real_template_no_chat_is_rendered_wrongly(name):
-    async def play():
-        if await is_exact(render := partial(rendered, real(name), TOOLS)):
-            for odds in ((0, 0.3, 0.2), (0.5, 0.5, 0.1), (0.9, 0.2, 0.1)):
-                await shortened_turns(render, random.Random(f"{name}{odds}"), odds)
-
-    asyncio.run(play())
+def test_on_a_real_template_a_chat_is_rendered_rightly_or_the_self_check_fails(name):
+    render, verdicts = partial(rendered, real(name), TOOLS), {}
+    for odds in ((0, 0.3, 0.2), (0.5, 0.5, 0.1), (0.9, 0.2, 0.1)):
+        asyncio.run(shortened_turns(render, random.Random(f"{name}{odds}"), odds, verdicts))
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3", "gemma3"])
 def test_on_a_common_template_most_turns_are_shortened(name):
-    render = partial(rendered, real(f"trl/{name}"), TOOLS)
-    assert asyncio.run(is_exact(render))
-    odds = (1, 1, 0) if "qwen" in name else (0, 0, 0)
-    assert asyncio.run(shortened_turns(render, random.Random(0), odds)) > 9
+    render, calls = partial(rendered, real(f"trl/{name}"), TOOLS), "qwen" in name
+    assert asyncio.run(is_exact(render, Shape(("system",), calls)))
+    assert asyncio.run(shortened_turns(render, random.Random(0), (calls, calls, 0), {})) > 9
+
+
+LATER_QUESTIONS = "messages[loop.index:] | selectattr('role', 'eq', 'user') | list | length"
 
 
 @pytest.mark.parametrize(
-    "written",
-    ["m.content if loop.revindex < 9", "m.content ~ ('!' if loop.index > 9)", "m.content ~ loop.index // 9"],
+    ("written", "exact"),
+    [
+        ("m.content", True),
+        ("m.content if loop.revindex < 9", False),
+        ("m.content ~ ('!' if loop.index > 9)", False),
+        ("m.content ~ loop.index // 9", False),
+        ("m.content ~ ('!' if m == messages[-1])", False),
+        (f"'[cleared]' if m.role == 'tool' and {LATER_QUESTIONS} > 2 else m.content", False),
+        ("m.content if messages[0].role == 'system' else raise_exception('No.')", True),
+        ("m.content if messages[0].role != 'system' else raise_exception('No.')", False),
+    ],
 )
-def test_a_template_that_waits_for_some_turns_fails_the_self_check(written):
-    checkpoint = Checkpoint(
-        f"{{% for m in messages %}}<|im_start|>{{{{ {written} }}}}<|im_end|>{{% endfor %}}"
+def test_a_template_that_looks_far_or_refuses_the_scenes_fails_the_self_check(written, exact):
+    source = f"{{% for m in messages %}}<|im_start|>{{{{ {written} }}}}<|im_end|>{{% endfor %}}"
+    assert (
+        asyncio.run(is_exact(partial(rendered, Checkpoint(source), None), Shape(("system",), True))) is exact
     )
-    assert not asyncio.run(is_exact(partial(rendered, checkpoint, None)))
 
 
 def test_a_rendering_is_found_only_by_its_own_chat_and_gives_way_to_the_next():

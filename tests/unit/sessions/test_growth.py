@@ -88,6 +88,22 @@ async def test_the_caches_take_no_more_memory_than_they_are_given(store, length)
     assert 0.6 * size < held <= size
 
 
+@one_store
+async def test_a_chain_that_fills_most_of_the_cache_is_read_once_by_each_of_its_branches(store):
+    sessions, turn = Sessions(store, Settings()), None
+    for number in range(70):
+        turn = await take(sessions, after(turn), prose(number, 10_000))
+    metered = Metered(store)
+    responses, read = Sessions(metered, Settings(store_cache_size=3 * 2**19)).responses, []
+    branches = [await take(sessions, after(turn), question) for question in ("One?", "Another?")]
+    for branch in branches * 3:
+        metered.work.clear()
+        chain = await responses.chain(OWNER, branch.id)
+        assert (len(chain.entries), chain.entries[-1].items[0]["content"][0]["text"]) == (71, branch.question)
+        read.append(metered.work["bytes"])
+    assert read[0] > 700_000 > 20 * max(read[1:])
+
+
 pieces = st.lists(st.lists(st.integers(0, 2**32 - 1), max_size=40), min_size=1, max_size=6)
 
 

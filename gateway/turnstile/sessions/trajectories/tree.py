@@ -11,9 +11,10 @@ A turn points at up to two earlier ones, for different reasons:
 import math
 import struct
 from array import array
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from turnstile.history.notes import Note
 from turnstile.sessions.notebook import StoredNote
@@ -176,5 +177,6 @@ def _number(place: Place | None) -> int:
 
 def _shared(one: "array[int]", other: "array[int]") -> int:
     """How many ids both begin with."""
-    counts = range(1, min(len(one), len(other)) + 1)
-    return bisect_left(counts, True, key=lambda count: one[:count] != other[:count])
+    both = min(len(one), len(other))
+    differences = np.flatnonzero(np.asarray(one)[:both] != np.asarray(other)[:both])
+    return int(differences[0]) if len(differences) else both
