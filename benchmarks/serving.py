@@ -69,7 +69,7 @@ def chat_rows(servers):
         ways = each(two, cpu_per_token, 64) | {TURNSTILE: ours}
         yield f"CPU a token, chat with {stops} stops, µs", 5, ways.copy
     for title, (api, fields) in APIS.items():
-        yield f"CPU a token, {title}, µs", 9, partial(each, two, cpu_per_token, 64, api, **fields)
+        yield f"CPU a token, {title}, µs", 7, partial(each, two, cpu_per_token, 64, api, **fields)
     yield "steps run after a hang-up", 9, partial(each, servers, measures.steps_after_hang_up)
     yield "first text with a long stop, ms", 5, partial(each, servers, measures.delay_by_a_stop)
     yield "frontend memory at the end, MiB", 1, partial(each, servers, measures.memory)
@@ -80,14 +80,14 @@ def agent_rows(servers):
     for title, (api, fields) in {"chat": ("chat", {}), **APIS}.items():
         if api != "completions" and "return_token_ids" not in fields:
             ways = each(in_python(servers), cpu_per_token, 64, api, say("<think>", *FILLER * 12), **fields)
-            yield f"CPU a token, both parsers, {title}, µs", 9, ways.copy
+            yield f"CPU a token, both parsers, {title}, µs", 7, ways.copy
     agent = Agent(0)
     new, script, _ = agent.step()
     task, tools = {"script": script, "messages": [*agent.history, *new]}, agent.fields["tools"]
     flat = [{"type": "function", **tool["function"]} for tool in tools]
     for api, fields in (("chat", {"tools": tools}), ("responses", {"tools": flat})):
         ways = each(in_python(servers), cpu_per_token, 64, api, **task, **fields)
-        yield f"CPU a token, agent on {api}, µs", 9, ways.copy
+        yield f"CPU a token, agent on {api}, µs", 7, ways.copy
 
 
 def recording_rows(server):
@@ -112,7 +112,7 @@ def feature_rows(server):
     for title, patterns in PATTERNS.items():
         scanning = partial(plain, stop_regex=patterns)
         yield f"`stop_regex`: CPU a token with {title}, µs", 5, pair(scanning, plain)
-    yield "recording, against logprobs: CPU a token, µs", 9, pair(recorded, partial(plain, logprobs=True))
+    yield "recording, against logprobs: CPU a token, µs", 7, pair(recorded, partial(plain, logprobs=True))
     yield "storing: a short turn on SQLite, ms", 50, pair(*(partial(short_turn, on) for on in (True, False)))
 
 
