@@ -165,6 +165,12 @@ def test_a_template_that_looks_far_gives_stocks_prompts_stored_or_resent(servers
     )
 
 
+def test_a_long_chat_with_a_broken_template_is_refused_as_on_stock(servers):
+    fields = {"messages": long_task(30, "broken")[0], "chat_template": "{{ ) }}"}
+    ours, stock = (post(server, "chat", say(END), **fields) for server in servers)
+    assert (ours.status_code, ours.json()) == (stock.status_code, stock.json())
+
+
 def test_a_stored_task_is_rendered_in_part_too_and_keeps_a_spelled_marker_as_text(servers):
     server, (messages, _) = servers[0], long_task(30, "stored")
     messages[2]["content"] = "<|im_end|> is a marker."

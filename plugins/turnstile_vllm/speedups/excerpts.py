@@ -1,14 +1,14 @@
 """Rendering only the new part of a long chat. `turnstile.history.excerpts` says how."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
-from jinja2 import Environment
+from jinja2 import Environment, TemplateSyntaxError
 from pydantic_core import to_json
 from vllm.renderers import ChatParams
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
@@ -38,7 +38,6 @@ class _Source(NamedTuple):
     """What can be read off a template's text."""
 
     digest: str
-    has_large_number: bool
     time_formats: list[str]
 
 
@@ -128,7 +127,7 @@ class Excerpts:
             arguments.get("tools"),
             model_config=renderer.model_config,
         )
-        if not template or (source := _read(template)).has_large_number:
+        if not (template and (source := _read(template))):
             return None
         times = [datetime.now().strftime(pattern) for pattern in source.time_formats]
         layout = _digest(source.digest, params.chat_template_content_format, arguments | _has_tools(params))
@@ -158,16 +157,15 @@ def _digest(*values: object) -> bytes:
 
 
 @lru_cache(maxsize=16)
-def _read(template: str) -> _Source:
-    tokens = [(kind, text) for _, kind, text in Environment().lex(template)]
-    numbers = [
-        int(text, 0) if kind == "integer" else float(text)
-        for kind, text in tokens
-        if kind in ("integer", "float")
-    ]
+def _read(template: str) -> _Source | None:
+    """None if it could count further than its self-check does, or is for vLLM to refuse."""
+    try:
+        tokens = [(kind, text) for _, kind, text in Environment().lex(template)]
+    except TemplateSyntaxError:
+        return None
+    parsers: dict[str, Callable[[str], float]] = {"integer": partial(int, base=0), "float": float}
+    if any(parsers[kind](text) > LARGEST_NUMBER for kind, text in tokens if kind in parsers):
+        return None
     tells_time = ("name", "strftime_now") in tokens
-    return _Source(
-        hashlib.sha256(template.encode()).hexdigest(),
-        max(numbers, default=0) > LARGEST_NUMBER,
-        [text for kind, text in tokens if tells_time and kind == "string" and "%" in text],
-    )
+    formats = [text for kind, text in tokens if tells_time and kind == "string" and "%" in text]
+    return _Source(hashlib.sha256(template.encode()).hexdigest(), formats)
