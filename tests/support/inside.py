@@ -45,10 +45,10 @@ class Inside:
         Turn._close_thought = cancelling
         add_request, go_on, self.sequels = AsyncMPClient.add_request_async, Rescue.go_on, {}
 
-        async def losing(client, request):
+        async def losing(self, request):  # The start-up check reads these names.
             if "lost-" in request.request_id and request.request_id.endswith("-closed"):
                 raise OSError("A fault that a test asked for.")
-            await add_request(client, request)
+            await add_request(self, request)
 
         def watched(rescue, *args):
             self.sequels = rescue._sequels
