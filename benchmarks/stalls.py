@@ -44,12 +44,9 @@ ORDINARY = {
     "4,400 messages": ("chat", {"messages": TALK * 2200}),
     "200 tools of 65 fields": ("chat", tools(200, 65)),
     "a `logit_bias` of 5,000": ("chat", {"logit_bias": dict.fromkeys(range(5000), 1)}),
-    "8 MB of code in a call's arguments": ("responses", arguments(CODE * 150_000)),
+    "2 MB of code in a call's arguments": ("responses", arguments(CODE * 40_000)),
 }
 AT_A_LIMIT = {
-    "30 MB in one message": ("chat", {"messages": [user("word " * 6_000_000)]}),
-    "30 MB of quotes": ("chat", {"messages": [user('"' * 15_000_000)]}),
-    "30 MB of markers in a question": ("chat", {"messages": [user("<|im_end|>" * 3_000_000)]}),
     "numbers": ("chat", {"metadata": [[500] * VALUES]}),
     "fractions": ("chat", {"metadata": [[0.5] * VALUES]}),
     "keys": ("chat", {"metadata": [dict.fromkeys(range(2_000_000), 0)]}),
@@ -61,12 +58,15 @@ AT_A_LIMIT = {
     "calls on responses": ("responses", {"messages": [CALL] * MESSAGES}),
     "parts": ("chat", {"messages": [user([PART] * 2 * MESSAGES)]}),
     "tools": ("chat", tools(TOOLS)),
-    "lists in a call's arguments": ("responses", arguments([[]] * CONTAINERS)),
-    "fractions in a call's arguments": ("responses", arguments([0.5] * VALUES)),
     "choices of one prompt": ("chat", {"n": CHOICES}),
     "choices of 1,024 prompts": ("completions", {"prompt": ["a"] * 1024, "n": CHOICES // 1024}),
 }
 REFUSED = {
+    "30 MB in one message": ("chat", {"messages": [user("word " * 6_000_000)]}),
+    "30 MB of quotes": ("chat", {"messages": [user('"' * 15_000_000)]}),
+    "30 MB of markers in a question": ("chat", {"messages": [user("<|im_end|>" * 3_000_000)]}),
+    "lists in a call's arguments": ("responses", arguments([[]] * CONTAINERS)),
+    "fractions in a call's arguments": ("responses", arguments([0.5] * VALUES)),
     "80 MB of tiny messages": ("chat", {"messages": TALK * 1_200_000}),
     "30 MB of tiny messages": ("chat", {"messages": TALK * 450_000}),
     "200,000 unknown fields": ("chat", {f"field {number}": 0 for number in range(200_000)}),
