@@ -116,10 +116,10 @@ class Intake:
             return await self._app(scope, _replaying(raw, receive), send)
         connection = Connection(gateway, turn, scope, receive, send)
         async with gateway.serving(turn), connection.watched():
-            if turn.api.row.takes_items and await fill_in(body, turn, gateway):
-                raw = await _serialised(body, large=len(raw) > _LARGE)
-            elif not turn.api.row.takes_items:  # A turn keeps its items, which nobody else may change.
+            if not turn.api.row.takes_items:  # A turn keeps its items, which nobody else may change.
                 scope[PARSED_BODY] = raw, body
+            elif await fill_in(body, turn, gateway):
+                raw = await _serialised(body, large=len(raw) > _LARGE)
             MutableHeaders(scope=scope)["content-length"] = str(len(raw))
             return await self._app(scope, _replaying(raw, connection.receive), connection.send)
 

@@ -40,7 +40,7 @@ class Segment:
             if start is None:
                 at += 1
                 continue
-            length = _shared(memoryview(old)[start:], memoryview(new)[at:])
+            length = shared_length(memoryview(old)[start:], memoryview(new)[at:])
             own += new[done:at]
             runs.append((at - done, start, length))
             at = done = at + length
@@ -74,7 +74,7 @@ def as_place(value: list[str] | None) -> Place | None:
     return (value[0], value[1]) if value else None
 
 
-def _shared(old: memoryview, new: memoryview) -> int:
+def shared_length(old: memoryview, new: memoryview) -> int:
     """How many ids both begin with."""
     length, most = 0, min(len(old), len(new))
     for step in (1024, 32, 1):

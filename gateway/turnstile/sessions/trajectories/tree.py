@@ -14,11 +14,9 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from turnstile.history.notes import Note
 from turnstile.sessions.notebook import StoredNote
-from turnstile.sessions.segments import Segment
+from turnstile.sessions.segments import Segment, shared_length
 from turnstile.sessions.stores import Place
 
 _RECENT = 4
@@ -139,7 +137,7 @@ class Tree:
     def _verified(self, built_on: Parent, prompt: "array[int]") -> Parent | None:
         """By what the engine was really given. vLLM may have cut the prompt, or a request brought its own."""
         ids = self.ids(built_on.number)
-        shared = _shared(ids, prompt)
+        shared = shared_length(memoryview(ids), memoryview(prompt))
         if shared == len(ids):
             # The policy leaves the end of a turn to the template, which has written what the model did.
             return Parent(built_on.number, shared)
@@ -153,7 +151,7 @@ class Tree:
             if len(best.ids) <= _FEW:
                 break
             ids = self.ids(number)
-            shared = _shared(ids, prompt)
+            shared = shared_length(memoryview(ids), memoryview(prompt))
             candidates = [Segment(_place(number), shared, prompt[shared:])]
             if not parent and len(prompt) - shared > _FEW:
                 candidates.append(Segment.patch(_place(number), ids, prompt))
@@ -173,10 +171,3 @@ def _place(number: int) -> Place:
 
 def _number(place: Place | None) -> int:
     return int(place[1]) if place else -1
-
-
-def _shared(one: "array[int]", other: "array[int]") -> int:
-    """How many ids both begin with."""
-    both = min(len(one), len(other))
-    differences = np.flatnonzero(np.asarray(one)[:both] != np.asarray(other)[:both])
-    return int(differences[0]) if len(differences) else both
