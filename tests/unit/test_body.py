@@ -49,6 +49,7 @@ def test_values_are_counted_by_their_commas_alone_in_a_body_and_in_its_tool_call
     calls = {"input": [{"arguments": '"cut, in, a, string'}, {"arguments": json.dumps(value)}]}
     with mock.patch.object(body, "_SLICE", size), mock.patch.object(counts, "_SLICE", size):
         assert parse(value, max_json_values=commas(value)) == value
+        assert counts.values_in(json.dumps(value)) == commas(value)
         counts.check_messages(calls, "input", Settings.model_construct(max_json_values=commas(value)))
         with pytest.raises(Refusal, match="values"):
             parse(value, max_json_values=commas(value) - 1)

@@ -18,6 +18,11 @@ _OTHER_ENTRIES = 2**19
 """Enough for a `logit_bias` on every token of the largest vocabularies."""
 
 
+def values_in(text: str) -> int:
+    """In a piece of JSON, as `max_json_values` counts them."""
+    return max((size.values for size in sizes(text.encode(errors="replace"), _SLICE)), default=0)
+
+
 def check_fields(body: Mapping[str, Any]) -> None:
     if len(body) > _FIELDS:
         raise Refusal(f"The request body has {len(body)} fields, and this server's limit is {_FIELDS}.")
