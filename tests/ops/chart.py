@@ -17,7 +17,7 @@ import yaml
 
 from tests.support.postgres import Postgres, unprivileged
 from tests.support.processes import Process, eventually, program
-from tests.support.server import BIN, KEY, PUPPET, ROOT, Server, environment
+from tests.support.server import BIN, PUPPET, ROOT, Server, environment, http_client
 
 CHART = ROOT / "helm" / "turnstile"
 EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(CHART.glob("examples/*.yaml"))}
@@ -181,8 +181,7 @@ class Pod(Server):
         (served,) = manifests.of(SERVER).one("Service")["spec"]["ports"]
         self.port = self.ports[served["targetPort"]]
         self.url = f"{served.get('appProtocol', 'http')}://127.0.0.1:{self.port}"
-        headers = {"Authorization": f"Bearer {KEY}"}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, verify=False)
+        self.http = http_client(self.url, verify=False)
         (folder / "puppet.jsonl").touch()
         variables = manifests.mount(folder / "root", secrets)
         for service in manifests.of(DATABASE).all("Service"):  # In place of the cluster's DNS.

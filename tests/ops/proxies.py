@@ -7,7 +7,7 @@ from contextlib import suppress
 import httpx
 
 from tests.support.processes import Process, eventually, free_port, program
-from tests.support.server import KEY, ROOT
+from tests.support.server import ROOT, http_client
 
 
 class Proxy(Process):
@@ -16,9 +16,7 @@ class Proxy(Process):
     def __init__(self, command, log, port):
         super().__init__(command, log, {})
         self.port = port
-        self.http = httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", headers={"Authorization": f"Bearer {KEY}"}, timeout=120
-        )
+        self.http = http_client(f"http://127.0.0.1:{port}")
 
     def ready(self):
         def routes():

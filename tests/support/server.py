@@ -59,6 +59,16 @@ def on_scripted_platform(variables):
     return variables | {"PYTHONPATH": path, "VLLM_PLUGINS": f"{variables['VLLM_PLUGINS']},{installed.PLUGIN}"}
 
 
+def http_client(url, **options):
+    """A client that opens a connection for each request, so that no test inherits a closing one.
+
+    uvicorn closes a connection without warning after 5 s of idleness, and just after it has sent the answer
+    to an error for which vLLM has no handler of its own, such as a broken template.
+    """
+    headers, limits = {"Authorization": f"Bearer {KEY}"}, httpx.Limits(max_keepalive_connections=0)
+    return httpx.Client(base_url=url, headers=headers, limits=limits, timeout=120, **options)
+
+
 class Server(Process):
     """Starts at once; `ready()`, or entering it, waits until it serves. Keywords are environment variables.
 
@@ -72,7 +82,7 @@ class Server(Process):
         self.folder = folder
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
+        self.http = http_client(self.url)
         (folder / "puppet.jsonl").touch()
         served = [model] if model else [write_checkpoint(folder / "checkpoint"), *SCRIPTED]
         if "--worker-cls" in [*served, *flags] and not cpu_plugin:
