@@ -4,6 +4,7 @@ The life of a request is in `turnstile.inflight.turn`.
 """
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -28,6 +29,8 @@ from turnstile.sessions.stores import Store
 from turnstile.settings import Settings
 from turnstile.tasks import Tasks, keep_running
 
+logger = logging.getLogger(__name__)  # Nothing here logs, but the name was released.
+
 
 class Gateway:
     def __init__(
@@ -50,6 +53,8 @@ class Gateway:
         self.model = model
         self.keyed = keyed
         self.engine = engine or NoEngine()
+        self.engine_trouble: Callable[[], str | None] = self.engine.trouble
+        """What the probes ask. A program with an engine of its own may replace it."""
         self.keep_alive = keep_alive
         self.sessions = Sessions(store, settings) if store else None
         self.keys = Keys(settings.encryption_keys)
@@ -96,9 +101,6 @@ class Gateway:
         await self.engine.close()
         if self.sessions:
             await self.sessions.close()
-
-    def engine_trouble(self) -> str | None:
-        return self.engine.trouble()
 
     # Released names for what a turn does itself.
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -13,16 +12,16 @@ import pytest
 
 from tests.support.apis import ask, events_of, post, user
 from tests.support.episodes import Episode
+from tests.support.first_release import FIRST_RELEASE, first_release
 from tests.support.live import Running
 from tests.support.open_responses import assert_conforms
-from tests.support.processes import Valkey, eventually, program
+from tests.support.processes import Valkey, eventually
 from tests.support.prompts import END, SAMPLED
 from tests.support.script import ids, say
 from tests.support.server import FORKED, OTHER_KEY, ROOT, Server
 from tests.support.talkers import listed
 from turnstile.api.open_responses import conforming_response
 
-FIRST_RELEASE = "6a5ef68"
 OLD, NEW = 0, 1
 
 CANONICAL, AS_SAID = ids("hello"), ids("hel", "lo")
@@ -32,12 +31,8 @@ CANONICAL, AS_SAID = ids("hello"), ids("hel", "lo")
 def unpack_the_first_release(folder):
     if not version("vllm").startswith("0.35."):
         pytest.skip("the first release runs on vLLM 0.35 alone")
-    git = [program("git"), "-C", ROOT, "archive", FIRST_RELEASE, "gateway", "plugins"]
-    archive = subprocess.run(git, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks commit {FIRST_RELEASE}; fetch the whole history")
-    subprocess.run([program("tar"), "-xC", folder], input=archive.stdout, check=True)
-    return os.pathsep.join(map(str, [folder / "gateway", folder / "plugins", ROOT]))
+    parts = [first_release(folder, part) for part in ("gateway", "plugins")]
+    return os.pathsep.join(map(str, [*parts, ROOT]))
 
 
 @pytest.fixture(scope="module")

@@ -19,12 +19,12 @@ class Choice:
     engine_id: str
     engine_group: str
     """The engine's name for all the choices of one prompt."""
-    engine_rank: int | None = None
-    """Which data-parallel engine has it, if this process chose among several."""
     admitted: bool = False
     """Whether the engine has been sent it. An abort that got there first would be lost."""
     ending: Ending | None = None
     ended_at: float | None = None
+    engine_rank: int | None = None
+    """Which data-parallel engine has it, if this process chose among several."""
     logprobs: list[float | None] | None = None
     """The sampler's for each token, if the turn is recorded. None for a token that was not sampled."""
     thinking_budget: ThinkingBudget | None = None

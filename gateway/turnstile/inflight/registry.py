@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from turnstile.inflight.engine import Choice, Engine, NoEngine
@@ -18,6 +18,8 @@ _FLUSH_SECONDS = 2.0
 class Inflight:
     def __init__(self, engine: Engine | None = None) -> None:
         self.draining = False
+        self.cut: Callable[[Turn, Cause], None] = self._end_choices
+        """Ends an aborted turn's admitted choices. A program with an engine of its own may replace it."""
         self._engine = engine or NoEngine()
         self._turns: dict[Turn, None] = {}
         self._idle = asyncio.Event()
@@ -38,9 +40,15 @@ class Inflight:
         ]
 
     def open(self, turn: Turn) -> None:
-        turn.open(self._engine)
+        turn.open(lambda turn, cause: self.cut(turn, cause))  # `cut` may be replaced while the turn runs.
         self._turns[turn] = None
         self._idle.clear()
+
+    def _end_choices(self, turn: Turn, cause: Cause) -> None:
+        if choices := [choice for choice in turn.unfinished if choice.admitted]:
+            for choice in choices:
+                turn.finish(choice, Ending(cause))
+            self._engine.abort(choices, cause)
 
     def close(self, turn: Turn) -> None:
         del self._turns[turn]
@@ -70,8 +78,6 @@ class Inflight:
 
     def abort(self, turn: Turn, cause: Cause) -> None:
         turn.abort(cause)
-
-    cut = abort
 
     def ended(self, turn: Turn, choice: Choice, ending: Ending) -> None:
         turn.finish(choice, ending)

@@ -54,7 +54,7 @@ from turnstile.history.resuming import resume
 from turnstile.history.siblings import Decode
 from turnstile.history.template import Template
 from turnstile.history.truncation import Shortened, Window
-from turnstile.inflight.engine import Choice, Engine, NoEngine
+from turnstile.inflight.engine import Choice
 from turnstile.inflight.noting import Noting, item_ids
 from turnstile.inflight.options import Options, downgrade
 from turnstile.inflight.recording import Recording
@@ -109,21 +109,21 @@ class Turn:
 
     # What it gathers on the way.
     session: Session | None = None
-    declared: Sequence[Item] = ()
+    declared: Sequence[Item] = field(default=(), kw_only=True)
     """Its `additional_tools` items, which vLLM takes out of the request before any hook sees it."""
-    seal: Seal | None = None
+    seal: Seal | None = field(default=None, kw_only=True)
     """For its reasoning, if it asked for `encrypted_content`."""
     id: str | None = None
     profile: Profile | None = None
     """None for a raw completion."""
     memory: Memory | None = None
-    recalled: Sequence[Item] = ()
+    recalled: Sequence[Item] = field(default=(), kw_only=True)
     """The stored items that its prompt begins with."""
-    given: Sequence[Item] = ()
+    given: Sequence[Item] = field(default=(), kw_only=True)
     """The items that its request brought, before vLLM made up an id for each that had none."""
     transcript: Sequence[Message] = ()
     prompt: Prompt | None = None
-    history_fallback: Fallback | None = None
+    history_fallback: Fallback | None = field(default=None, kw_only=True)
     """Why its prompt was not built under the policy in force."""
     prompts_begun: int = 0
     choices: list[Choice] = field(default_factory=list)
@@ -143,7 +143,7 @@ class Turn:
     def __post_init__(self) -> None:
         self.history_fallback = self.options.policy.fallback
         self._state = _State.OPEN
-        self._engine: Engine = NoEngine()
+        self._end_choices: Callable[[Turn, Cause], None] = lambda turn, cause: None
         self._deadline: asyncio.TimerHandle | None = None
         self._interrupt = asyncio.Event()
         self._noting: Noting | None = None
@@ -210,8 +210,9 @@ class Turn:
 
     # Open
 
-    def open(self, engine: Engine) -> None:
-        self._engine = engine
+    def open(self, end_choices: Callable[["Turn", Cause], None]) -> None:
+        """Start the deadline. On an abort, `end_choices` ends the choices that the engine has."""
+        self._end_choices = end_choices
         if (seconds := self.options.max_time) is not None:
             self._deadline = asyncio.get_running_loop().call_later(seconds, self.abort, Cause.DEADLINE)
 
@@ -363,7 +364,7 @@ class Turn:
             for choice in entering:
                 choice.admitted = True
             if self.aborted:
-                self._cut(self.aborted)
+                self._end_choices(self, self.aborted)
 
     # Advance
 
@@ -432,14 +433,10 @@ class Turn:
         await self._interrupt.wait()
 
     def _cut(self, cause: Cause) -> None:
-        if not self.cancellable:
-            return
-        self.aborted = cause = self.aborted or cause
-        self._interrupt.set()
-        if choices := [choice for choice in self.unfinished if choice.admitted]:
-            for choice in choices:
-                self.finish(choice, Ending(cause))
-            self._engine.abort(choices, cause)
+        if self.cancellable and self.aborted is None:
+            self.aborted = cause
+            self._interrupt.set()
+            self._end_choices(self, cause)
 
     # Finish
 

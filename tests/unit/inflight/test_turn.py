@@ -72,6 +72,21 @@ def test_the_released_names_still_take_a_turn_through_its_life(world):
     assert (gateway.engine_trouble(), turn.done.is_set(), len(gateway.inflight)) == (None, True, 0)
 
 
+def test_a_program_that_replaces_cut_ends_the_choices_of_an_aborted_turn_itself(world):
+    inflight, request, calls = world.gateway.inflight, Request(world).admit().say(WORD), []
+
+    def cut(turn, cause):
+        calls.append((turn, cause, len(turn.unfinished)))
+        for choice in turn.unfinished:
+            inflight.ended(turn, choice, Ending(cause))
+            world.engine.running.pop(choice).over[choice].set()
+
+    inflight.cut = cut
+    for cause in (Cause.CANCELLED, Cause.DEADLINE):
+        world.do(inflight.abort, request.turn, cause)
+    assert (calls, request.text, len(inflight)) == ([(request.turn, Cause.CANCELLED, 1)], "a", 0)
+
+
 def cancel(world, name):
     """Through the first replica, with time for every other to poll."""
     asked = world.start(world.gateway.cancels.cancel(OWNER, name))
