@@ -1,4 +1,7 @@
-"""A background response in the store, from when it can be polled until it is committed or fails."""
+"""A background response in the store, from its announcement until it is committed or fails.
+
+To *announce* a response is to store it before it has any output, so that any replica can answer a poll.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +20,7 @@ from turnstile.sessions.writes import Overtaken, Write, settle
 
 
 class Background:
-    """Its holder gives up the `lease` at the end."""
+    """One background response. The caller must give up its `lease` at the end."""
 
     def __init__(self, past: Past, response: Mapping[str, Any], inputs: Sequence[Item]) -> None:
         self._past = past
@@ -40,23 +43,25 @@ class Background:
         await settle(self._store, plan)
 
     def log(self) -> EventLog:
-        """For its events, once it has been announced."""
+        """Open the log for the response's events. Call this after `announce`."""
         return self._past.sessions.responses.events.open(self._folder, self._announcement.put["link"])
 
     async def ending(self, outdated: bool) -> Write:
-        """Its part in the commit."""
+        """What the commit must also write: give up the lease, provided that the announcement is intact."""
         expect = self._as_announced("response", "link")
         if outdated and await self._store.read(list(expect)) != list(expect.values()):
             raise Overtaken("The response was deleted, or given up for lost, while it ran.")
         return Write([self.lease.leaving()], expect) + await self._tracking(running=False)
 
     async def fail(self, response: Mapping[str, Any]) -> None:
-        """Let whoever polls it learn why."""
+        """Store the failed `response`, so that a client which polls it learns the cause."""
         change = Change(self._folder, put={"response": encode(response)}, essential=True)
-        with suppress(Unavailable):  # Then it reads as failed once its lease has gone, with no cause.
+        # If this write fails, the response still reads as failed once its lease is gone, but with no cause.
+        with suppress(Unavailable):
             await self._store.write([change], self._as_announced("response", "link"))
 
     async def withdraw(self) -> None:
+        """Delete the announcement."""
         with suppress(Unavailable):
             await self._store.write([Change(self._folder, clear=True)], self._as_announced("link"))
 

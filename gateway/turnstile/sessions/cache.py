@@ -1,4 +1,4 @@
-"""What a process keeps in memory of what it has read, bounded by the memory that it really takes."""
+"""A process's cache of what it has read from the store, limited by the memory that the values take."""
 
 import sys
 from collections.abc import Hashable
@@ -8,11 +8,14 @@ from typing import Any
 from cachetools import LRUCache
 
 _SLOT = 512
-"""The bytes of a key, and of its place in the cache's own tables."""
+"""The overhead of one value in bytes: its key, and its slot in the cache's own tables."""
 
 
 class Cache(LRUCache[Hashable, Any]):
-    """A value may say its own `footprint`. One that is larger than the cache is not kept."""
+    """An LRU cache of `size` bytes. A value that is larger than the whole cache is not kept.
+
+    A value may report its size in an attribute `footprint`. Otherwise it is measured.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__(size, lambda value: _SLOT + (getattr(value, "footprint", 0) or footprint(value)))
@@ -24,8 +27,8 @@ class Cache(LRUCache[Hashable, Any]):
 
 
 def footprint(value: Any) -> int:
-    """Parsed JSON takes three to six times its stored size, so it has to be measured."""
-    size = -(-sys.getsizeof(value) // 16) * 16  # As the allocator rounds it.
+    """The bytes of memory that a value takes. For parsed JSON, that is three to six times its stored size."""
+    size = -(-sys.getsizeof(value) // 16) * 16  # The allocator rounds up to 16 bytes.
     match value:
         case str():
             return size

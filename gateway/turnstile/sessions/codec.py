@@ -1,4 +1,4 @@
-"""How values and folder names are written. Changing either is a new `FORMAT`."""
+"""How values and folder names are encoded. A change to either needs a new `stores.base.FORMAT`."""
 
 import hashlib
 import json
@@ -20,5 +20,8 @@ def encode(value: object) -> bytes:
 
 
 def decode(stored: bytes) -> Any:
-    """The first release could store half a surrogate pair, which neither a reply nor a prompt can hold."""
+    """Replaces invalid UTF-8.
+
+    The first release could store half of a surrogate pair, which is not valid in a reply or a prompt.
+    """
     return json.loads(stored.decode(errors="replace"))

@@ -1,8 +1,14 @@
 """The one write that stores a finished turn.
 
-Ids are kept where deleting any turn that they spell out will delete them too: with the conversation, with
-the response if they spell out only its own turn, and otherwise with its family. The same goes for the whole
-prompt, which a response holds as `input_messages` if its request asked for that.
+A turn's token ids cover its whole prompt, so they can be decoded into the text of earlier turns. Deleting any
+of those turns must therefore delete the ids too, and that decides which folder gets them:
+
+- For a turn on a conversation, the conversation's.
+- For a response whose stored ids contain no earlier turn, the response's own.
+- For any other response, its family's (see `families`).
+
+A request may ask for its whole prompt to be returned as `input_messages`. If that prompt contains earlier
+stored turns, it goes to the family's folder for the same reason.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,13 +30,14 @@ Noted = tuple[str, Note, list[int]]
 
 @dataclass(frozen=True, slots=True)
 class _Filed:
-    """What is kept in each folder besides the turn's items."""
+    """The values to put in each folder, apart from the turn's items."""
 
     conversation: Mapping[str, bytes] = field(default_factory=dict)
     response: Mapping[str, bytes] = field(default_factory=dict)
     family: Mapping[str, bytes] = field(default_factory=dict)
 
     def with_prompt(self, past: Past, messages: object) -> "_Filed":
+        """Add `input_messages` to the family's folder, and a pointer to them to the response's."""
         name = f"prompt:{past.link.version}"
         response = {**self.response, "prompt": encode([past.family, name])}
         return replace(self, response=response, family={**self.family, name: encode(messages)})
@@ -38,18 +45,23 @@ class _Filed:
 
 @dataclass(frozen=True, slots=True)
 class Commit:
+    """Everything that one finished turn stores. `make` writes it."""
+
     past: Past
     entry: Callable[..., bytes]
-    """`Entry.encode`, given all but where the copies of the turn are."""
+    """`Entry.encode` with the turn's content bound. The arguments `response`, `repeat` and `copies` remain.
+    """
     inputs: int
+    """How many of the entry's items are the request's input."""
     noted: Noted | None
     response: Mapping[str, Any] | None
-    """None unless it is to be stored."""
+    """The API object, or None if it is not to be stored."""
     background: Background | None
     recorded: tuple[Claim, Result] | None
+    """The claim on the request's `Idempotency-Key`, and the result to record under that key."""
 
     async def make(self) -> bool:
-        """False if the conversation was deleted while the turn ran, so that nothing of it is kept."""
+        """Write the turn. Returns False, and keeps nothing, if the conversation was deleted meanwhile."""
         past, sessions, filed = self.past, self.past.sessions, await self._filed()
         own, folder, repeat, copies = Write(), None, None, 0
         if self.recorded:
@@ -60,7 +72,7 @@ class Commit:
                 filed = filed.with_prompt(past, response["input_messages"])
                 response = {**response, "input_messages": None}
             change = past.followed_by(response, self.inputs, {"turn": turn, **filed.response})
-            # An announced response has its folder already, and its events are there.
+            # A background response already has a folder, with its events in it, so do not clear that.
             change, folder = replace(change, clear=not self.background), change.folder
             copies += sum(map(len, [*change.put.values(), *filed.family.values()]))
             own = Write([change], witness={(folder, "response"): change.put["response"]})
@@ -84,7 +96,7 @@ class Commit:
             return replace(write, changes=[replace(change, essential=True) for change in write.changes])
 
         try:
-            # A finished reply is worth waiting for the store.
+            # Generating the reply again would be costly, so keep trying for a while if the store is down.
             await settle(sessions.store, plan, sessions.settings.commit_time, insist=True)
         except NotFound:
             if self.background:
@@ -96,10 +108,12 @@ class Commit:
         return True
 
     async def _filed(self) -> _Filed:
+        """Encode the turn's note and ids, each for the folder that the module's header gives it."""
         past, notebook, noted = self.past, self.past.notebook, self.noted
         if not noted:
             return _Filed()
-        if past.conversation or past.chain:  # No resent transcript leads to this note.
+        if past.conversation or past.chain:
+            # A likeness serves only to match a resent transcript, and none leads to this note.
             noted = noted[0], replace(noted[1], likeness=None), noted[2]
         await notebook.prepare(noted[1])
         version = f":{past.link.version}"
@@ -115,16 +129,22 @@ class Commit:
         return _Filed(response=notebook.entries(*noted, folder, version))
 
     async def _beside(self, response: str) -> Write:
+        """What to write together with a stored response, whose folder is `response`."""
         past = self.past
         if past.chain:
             return Write(past.sessions.conversations.renewing(past.conversation) if past.conversation else [])
         if self.noted and not past.conversation:
-            # Its client may chain from it, or resend it: only the next request will tell.
+            # We cannot know yet whether the client will chain from this response or resend it, so let a
+            # resent transcript find its note too.
             return await past.notebook.listing(*self.noted[:2], (response, f"note:{past.link.version}"))
         return Write()
 
     async def _to_the_family(self, values: Mapping[str, bytes], outdated: bool) -> Write:
-        """Unless a turn that they may spell out has been deleted meanwhile, which a lock rules out."""
+        """The write that puts `values` in the family's folder.
+
+        The values may contain earlier turns, so they are left out if a member of the family has been deleted
+        meanwhile. A turn on a conversation needs no such check, because its lock keeps deletions out.
+        """
         past, sessions = self.past, self.past.sessions
         if not values:
             return Write()

@@ -1,8 +1,8 @@
-"""Going on with a stored reply that was cut.
+"""Continuing a stored reply that was cut.
 
-A template cannot write half a thought or half a tool call, so a cut reply is stored with its text as the
-model wrote it. To continue it, that text follows the same prompt as before. vLLM's parser is then given the
-reply from its start, the client is sent only what it lacks, and the whole reply replaces the cut one.
+A template cannot render half a thought or half a tool call, so a cut reply is stored with its text as the
+model wrote it. To continue it, that text is appended to the same prompt as before. vLLM's parser then reads
+the reply from its start, the client is sent only what it lacks, and the whole reply replaces the cut one.
 """
 
 from collections.abc import Iterable, Sequence
@@ -34,26 +34,32 @@ class Growing:
         return self.parsed[max(known, len(before)) :] or None
 
     def whole(self, added: str) -> str:
+        """The text from its start. If the parser was not run again, that is what was sent plus `added`."""
         return self.sent + added if self.parsed is None else self.parsed
 
 
 class Continuation:
+    """A cut reply that the current turn continues."""
+
     def __init__(self, written: Sequence[Span], items: Sequence[Item]) -> None:
-        """`items` are what the client was sent. With nothing `written`, the reply begins afresh."""
+        """`written` is what the model wrote, and `items` are what the client was sent of it.
+
+        If `written` is empty, the reply begins afresh.
+        """
         self.written = written
         self.text = "".join(span.text for span in written)
-        """What a parser reads of the reply so far."""
+        """The reply so far, as a parser reads it."""
         self.raw = "".join(span.raw for span in written)
-        """What the prompt holds of it."""
+        """The reply so far, as it goes into the prompt: with any special tokens that `text` hides."""
         self.items = items
         self.message = as_message(items if self.raw else ())
         self.reasoning = Growing(self.message["reasoning"])
         self.content = Growing(self.message["content"])
         self.whole_calls = [call for call in _calls(items) if call.get("status") != "incomplete"]
-        """A call that was cut is sent again, from its start."""
+        """The calls that the client has in full. A call that was cut is sent again from its start."""
 
     def whole(self, outputs: Sequence[Item]) -> list[Item]:
-        """The reply from its start, given the `outputs` of this turn. Its text keeps the ids that it had."""
+        """The reply from its start, given this turn's `outputs`. Its text items keep their earlier ids."""
         added = as_message(outputs)
         earlier = _calls(self.items) if self.content.parsed is None else self.whole_calls
         calls = [*earlier, *_calls(outputs)]
@@ -65,7 +71,10 @@ class Continuation:
         return [*({**item, "id": ids.get(item["type"], item["id"])} for item in texts), *calls]
 
     def stored(self, whole: Sequence[Item]) -> tuple[Sequence[Item], Sequence[str]]:
-        """What to store of the `whole` reply, and the ids that it replaces. Mere text is only appended."""
+        """The items to store for the `whole` reply, and the ids of the stored items that they replace.
+
+        A reply of plain text replaces nothing. Only its new text is stored, and `items.joined` appends that.
+        """
         had, text = self.content.sent, text_of(whole[0])
         if all(item["type"] == "message" for item in (*self.items, *whole)) and text.startswith(had):
             (rest,) = from_messages([{"role": "assistant", "content": text[len(had) :]}])
@@ -74,6 +83,7 @@ class Continuation:
 
 
 def as_message(reply: Iterable[Item]) -> Message:
+    """The items of one reply as a single chat message."""
     messages = to_messages(
         item for item in reply if item["type"] in ("message", "reasoning", "function_call")
     )
@@ -86,8 +96,8 @@ def as_message(reply: Iterable[Item]) -> Message:
 
 
 def without_empty_replies(items: Iterable[Item], policy: Policy) -> list[Item]:
-    """A reply that was cut before it said anything would be an empty turn, which models imitate."""
-    keep_thoughts = policy.tokens is Tokens.SAMPLED  # Which promises to keep every thought.
+    """Leave out each reply that was cut before its answer began, because models imitate an empty turn."""
+    keep_thoughts = policy.tokens is Tokens.SAMPLED  # That policy promises to keep every thought.
     kept: list[Item] = []
     for item in items:
         kept.append(item)

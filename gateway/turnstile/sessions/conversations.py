@@ -1,13 +1,14 @@
-"""Conversations. Each is one folder:
+"""Conversations. Each is one folder, `conversation:HASH`:
 
-    head         the API object, how many entries there are, all the bytes that they stored, and an edition
-    turn:N       the items that one turn or one call added, and where copies of them are;
-                 for a reply that was cut or continued, what `Entry` needs to go on with it
-    note:N       with `ids:N`, that turn's note
+    head         a `Head`: the API object's fields, the number of entries, their size, and the edition
+    turn:N       the Nth entry, from 0: the items that one turn or one API call added (see `entries`)
+    note:N       that turn's note, if it has one (see `notebook`)
+    ids:N        that turn's token ids, if the note has any (see `segments`)
     background   the folders of its background responses that are running or have failed
 
-Entries are only appended, unless an item is deleted, which starts a new edition. So a process that has read
-a conversation before reads only what is new, and the last entry that it has: a failover may have lost that.
+Entries are only appended, except when an item is deleted, and a deletion gives the conversation a new
+*edition*. So while the edition stays the same, a process that has cached a conversation reads only the new
+entries. It also reads the last cached entry again, because a failover of the store may have lost that write.
 """
 
 import asyncio
@@ -36,7 +37,7 @@ from turnstile.sessions.stores import Change, Store
 from turnstile.sessions.writes import Overtaken, Write, settle
 from turnstile.settings import Settings
 
-# A client that hangs up and retries at once must not meet its own lock.
+# A client that hangs up and retries at once may find its first request's lock, so try a few times.
 _LOCK_TRIES, _LOCK_PAUSE = 5, 0.03
 _BATCH = 64
 """How many entries to read at once, so that other requests run in between."""
@@ -44,7 +45,7 @@ _BATCH = 64
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """The first release cannot read one with any other field."""
+    """A conversation's summary. Add no field, because the first release could not read the head then."""
 
     id: str
     created_at: int
@@ -69,16 +70,18 @@ class Head:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """A conversation as it was when it was loaded."""
+
     folder: str
     head: Head
     entries: Sequence[Entry]
     owner: str = ""
     stored: bytes | None = None
-    """The head, for a write to expect."""
+    """The head as it is stored, so that a write can expect it to be unchanged."""
     last: int = 0
-    """A hash of the last entry. Items have random ids, so it stands for all the entries."""
+    """A hash of the last entry. Items have random ids, so if this entry is the same, all of them are."""
     reading: object = field(default_factory=object)
-    """Stays the same for as long as this process has seen the entries only grow."""
+    """Part of the key of cached token ids. It is replaced when the entries change other than by growing."""
 
     @property
     def footprint(self) -> int:
@@ -90,12 +93,12 @@ class Conversation:
 
     @property
     def responses(self) -> list[str]:
-        """The folders of those that were stored with its turns."""
+        """The folders of the responses that were stored with its turns."""
         return [entry.response for entry in self.entries if entry.response]
 
     @property
     def family(self) -> str:
-        """That of its responses, and of the chains that leave it."""
+        """The folder of the family of its responses, and of the chains that began in it."""
         return family_of(self.owner, Link(conversation=(self.head.id, 0)))
 
 
@@ -127,7 +130,9 @@ class Conversations:
                 [(folder, f"{kind}:{n}") for n in numbers for kind in ("turn", "note")]
             )
             if None in values[::2]:
-                await self._read_head(folder)  # Either it has just been deleted, or a failover left a hole.
+                # This raises if the conversation has just been deleted. Otherwise a failover lost the entry,
+                # which then counts as empty.
+                await self._read_head(folder)
             turns = [turn or Entry.encode([]) for turn in values[::2]]
             entries += map(Entry.decode, turns, values[1::2])
             last_hash = hash(values[-2])
@@ -187,7 +192,7 @@ class Conversations:
         metadata: Mapping[str, str] | None = None,
         claim: Claim | None = None,
     ) -> Head:
-        """A new conversation that shares nothing with this one, and so needs no lock on it."""
+        """Copy the items that precede `before` into a new conversation. The source needs no lock for this."""
         await self.wait_for_kept_turn(owner, conversation_id)
         source, position = await self.load(owner, conversation_id), new_position(owner)
         folder = conversation_folder(owner, position.id)
@@ -233,7 +238,7 @@ class Conversations:
         return heads[-1]
 
     async def delete(self, owner: str, conversation_id: str) -> None:
-        """Also deletes its responses. A turn that is running finishes, but is not kept."""
+        """Delete the conversation and its responses. A turn that is running finishes, but is not kept."""
         folder = conversation_folder(owner, conversation_id)
 
         async def plan(outdated: bool) -> Write:
@@ -253,21 +258,25 @@ class Conversations:
         self._cache.pop(folder, None)
 
     def renewing(self, conversation: Conversation) -> list[Change]:
-        """For a chain that began in it, none of which may outlive it."""
+        """The changes that renew a conversation, which must live as long as any chain that began in it."""
         listed = self._listing.renewing(conversation.owner, conversation.head.position)
         return [Change(conversation.folder, ttl=with_margin(self._ttl)), *listed]
 
     # Its entries
 
     async def wait_for_kept_turn(self, owner: str, conversation_id: str) -> None:
-        """For whoever reads it without the lock, and may have hung up on a turn just now."""
+        """Call this before reading without the lock: the client may have just hung up on a kept turn."""
         lease = Lease(self._store, conversation_folder(owner, conversation_id), self._settings.lock_time)
         await wait_for_kept_turn(lease, BEFORE_A_READ, self._settings.commit_time)
 
     async def lock(
         self, owner: str, conversation_id: str, *, to_delete: bool = False, label: bytes | None = None
     ) -> Lease:
-        """The right to change the items. The caller gives it up, unless a write that took it has."""
+        """Take the right to change the items, or refuse with a 409.
+
+        The caller must give up the lease, unless a write such as `appending` has done so. With `to_delete`,
+        the lock can be taken even on a full store.
+        """
         folder = conversation_folder(owner, conversation_id)
         lease = Lease(self._store, folder, self._settings.lock_time, essential=to_delete, label=label)
         for _ in range(_LOCK_TRIES):
@@ -293,7 +302,7 @@ class Conversations:
         outdated: bool,
         copies: int = 0,
     ) -> Write:
-        """The write that adds an entry and gives up the lease. `copies` is what the entry says it is."""
+        """The write that adds an entry and gives up the lease. `copies` must equal the entry's own."""
         head, name = conversation.head, f"turn:{conversation.head.entries}"
         size = head.size + len(entry) + copies + sum(map(len, notes.values()))
         change = Change(conversation.folder, put={name: entry, **notes})
@@ -342,7 +351,8 @@ class Conversations:
             responses = await responses_of(conversation_id, conversation.responses, self._store)
             deletion = deletion_of(item_id, conversation.folder, conversation.entries, responses)
             derived = Write([Change(conversation.family, clear=True)]) + deletion.derived
-            # The edition is not the next number, which a write that a failover has lost may have used.
+            # The new edition is random. The next number may have been used by a write that a failover then
+            # lost, and a process may still have that edition cached.
             counts = {"size": deletion.size, "edition": secrets.randbits(48)}
 
             async def plan(outdated: bool) -> Write:
@@ -354,7 +364,10 @@ class Conversations:
             return conversation.head
 
     async def tracking(self, conversation: Conversation, response: str, *, running: bool) -> Write:
-        """Until a background response is an entry, this is how it is deleted with the conversation."""
+        """The write that adds a response's folder to `background` if it is `running`, or else removes it.
+
+        No entry names a background response until its commit. Until then, this list is how `delete` finds it.
+        """
         folder = conversation.folder
         head, stored = await self._store.read([(folder, "head"), (folder, "background")])
         self._parsed_head(folder, head)
@@ -379,9 +392,10 @@ class Conversations:
     async def _locked(
         self, loaded: Conversation, lease: Lease, change: Change, outdated: bool, **counts: Any
     ) -> Write:
-        """A change to the entries, which is sound as long as they are those that were `loaded`.
+        """The write that makes `change` and gives up the lease. `counts` are the head's new fields.
 
-        So it does not matter if the lease has lapsed, unless someone else has it or has used it.
+        The change is valid as long as the entries are still those that were `loaded`. So it goes ahead even
+        if the lease has expired, unless someone else now holds the lease or has changed the entries.
         """
         now, proof = loaded, lease.proof
         if outdated:
@@ -393,6 +407,7 @@ class Conversations:
         return write + Write([lease.leaving()], proof)
 
     def _changing(self, owner: str, change: Change, head: Head, before: bytes | None) -> Write:
+        """The write that makes `change` and stores `head`, if the stored head is still `before`."""
         place, stored = (change.folder, "head"), encode(asdict(head))
         change = replace(change, put={**change.put, "head": stored}, ttl=self._ttl)
         return Write(

@@ -1,4 +1,8 @@
-"""What must go with a deleted item: its copies, and whatever spells out the prompt of a later turn."""
+"""What to delete together with an item of a conversation.
+
+The item's text is also in the stored response of its turn, in the token ids of that turn and of every later
+one, and perhaps in the results that are recorded under an `Idempotency-Key`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,15 +23,15 @@ _BATCH = 256
 @dataclass(frozen=True, slots=True)
 class Deletion:
     change: Change
-    """To the conversation's own folder."""
+    """The change to the conversation's own folder."""
     derived: Write
-    """To the others, with a witness for all."""
+    """The changes to other folders. Its witness stands for the whole deletion."""
     size: int
-    """Of the conversation afterwards."""
+    """The conversation's size afterwards, in bytes."""
 
 
 def deletion_of(item_id: str, folder: str, entries: Sequence[Entry], versions: Mapping[str, str]) -> Deletion:
-    """`versions` is what `responses_of` gives."""
+    """Plan the deletion of an item from the conversation in `folder`. `versions` is from `responses_of`."""
     rewritten = _without_item(entries, item_id)
     first = min(rewritten)
     later = [entry for n, entry in enumerate(entries) if n > first and n not in rewritten]
@@ -50,20 +54,20 @@ def deletion_of(item_id: str, folder: str, entries: Sequence[Entry], versions: M
 
 
 def _without_item(entries: Sequence[Entry], item_id: str) -> dict[int, bytes]:
-    """The entries that hold the item, by their numbers, as they are without it."""
+    """Each entry that holds the item, encoded again without it, by the entry's number."""
     thoughts = _thoughts_only_for(item_id, items_of(entries))
     rewritten, gone = {}, {item_id, *thoughts}
     for n, entry in reversed(list(enumerate(entries))):
         if len(kept := [item for item in entry.items if item["id"] not in gone]) < len(entry.items):
             rewritten[n] = Entry.encode(kept, deleted=[*entry.deleted, *thoughts])
-            gone.update(entry.replaces)  # A cut reply that this one replaced spells the item out too.
+            gone.update(entry.replaces)  # The cut reply that this entry replaced holds the same text.
     if not rewritten:
         raise NotFound("item")
     return rewritten
 
 
 def _thoughts_only_for(item_id: str, items: Sequence[Item]) -> list[str]:
-    """The ids of the reasoning that would be all that is left of the item's reply."""
+    """The ids of the reasoning before the item, if nothing else of its reply would be left."""
     for index, (item, after) in enumerate(pairwise([*items, {}])):
         if item["id"] == item_id and (not is_reply(after) or after["type"] == "reasoning"):
             return [thought["id"] for thought in thoughts_for(items, index)]
@@ -71,9 +75,9 @@ def _thoughts_only_for(item_id: str, items: Sequence[Item]) -> list[str]:
 
 
 async def responses_of(conversation_id: str, folders: Sequence[str], store: Store) -> dict[str, str]:
-    """The version in each of the folders that still holds a turn of this conversation.
+    """Those of the response `folders` that still hold a turn of this conversation, each with its version.
 
-    A caller may have used a response's id again, for something else.
+    A caller may have used a response's id again, so a folder may now hold an unrelated response.
     """
     versions = {}
     for start in range(0, len(folders), _BATCH):

@@ -1,7 +1,9 @@
 """Marks for streamed responses that were discarded after their clients had seen the ids of their items.
 
-Vercel's AI SDK refers to those items in every later request of the chat, so a 404 would end the chat for
-good. A mark tells them from items that are unknown. It is a folder with nothing but its `owner`.
+Vercel's AI SDK refers to those items in every later request of the chat, so answering with a 404 would end
+the chat for good. A mark lets `references` tell such an item from one that is unknown.
+
+    discarded:HASH    owner    the only value; the folder's existence is the mark
 """
 
 from contextlib import suppress

@@ -1,4 +1,9 @@
-"""One stored turn."""
+"""An *entry*: the items that one turn, or one call of the Conversations API, added to a history.
+
+It is stored as a JSON object, under `turn:N` in a conversation or `turn` in a response. The keys are `items`
+and `response` and, unless they are empty, `cut`, `replaces`, `repeat`, `copies` and `deleted`. Each is
+explained at the field of `Entry` with that name.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,32 +18,36 @@ from turnstile.settings import Settings
 from turnstile.stops.reply import Span
 
 CACHE_SIZE = 128 * 2**20
-"""The bytes of memory for parsed entries, where no cache is given. A server's is `store_cache_size`."""
+"""The bytes of memory for parsed entries if no cache is passed in. A server uses `store_cache_size`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Shared between requests through the cache, so nobody may change its items."""
+    """A parsed entry with its note. Requests share it through the cache, so nobody may change its items."""
 
     items: Sequence[Item]
     response: str | None
     """The folder of a stored response that holds a copy of the items."""
     note: StoredNote | None
     size: int
+    """The bytes of the encoded entry."""
     cut: tuple[Sequence[Span], int] | None = None
-    """Of a reply that was cut: what the model wrote, and how many items it has."""
+    """If the reply was cut: what the model wrote, and how many items the reply has."""
     replaces: Sequence[str] = ()
-    """The ids of a cut reply's items, if these items are that reply made longer."""
+    """If this entry continues a cut reply and holds all of it: the ids of the cut reply's items."""
     repeat: str | None = None
-    """The folder of an `Idempotency-Key`, whose result quotes the items."""
+    """The folder of the request's `Idempotency-Key`. The result recorded there quotes the items."""
     copies: int = 0
-    """The bytes of that result and of the stored response."""
+    """The bytes of the turn's copies: the recorded result, and the stored response."""
     noted: int = 0
     """The bytes of the note and its ids."""
     footprint: int = 0
-    """The memory that all this takes."""
+    """The bytes of memory that this object takes."""
     deleted: Sequence[str] = ()
-    """The ids of thoughts that went with a deleted item. A client that deletes them next is not refused."""
+    """The ids of reasoning items that were deleted along with another item.
+
+    A client that goes on to delete those by name gets no 404.
+    """
 
     @property
     def total(self) -> int:
@@ -80,6 +89,7 @@ class Entry:
 
 
 def items_of(entries: Iterable[Entry]) -> list[Item]:
+    """The history as a client sees it, in which a continued reply appears once."""
     items: list[Item] = []
     for entry in entries:
         while items and items[-1]["id"] in entry.replaces:

@@ -1,10 +1,12 @@
 """The events of a background response, from which any replica can resume its stream or show its output.
 
-They are kept in batches in the response's own folder, so they expire and are deleted with it.
+They are stored in batches, as `events:N` in the response's own folder, so they expire and are deleted with
+it. A batch is a JSON array of events, compressed with zlib. `following` reads them back.
 
-No stream waits for the store. Its events gather in memory, and one task writes those of all a process's
-streams together, a few times a second. So a log runs a little behind its stream, and its last batch
-follows the commit. That batch never comes if the process dies first, or the store stays down or full.
+No stream waits for the store. Its events gather in memory, and a few times a second one task writes the
+events of all the process's streams together. So the stored log runs a little behind its stream, and its last
+batch is written after the commit. That batch is never written if the process dies first, or if the store
+stays down or full.
 """
 
 import asyncio
@@ -25,7 +27,7 @@ PERIOD = 0.2
 """The seconds between two batches."""
 
 _LOGS_A_WRITE = 64
-"""So that a turn's commit never queues behind a long write."""
+"""Keeps each write short, so that a turn's commit never queues behind a long one."""
 
 Event = dict[str, Any]
 
@@ -43,7 +45,7 @@ class EventLog:
     """One response's events on their way to the store. `add` them, and always `close`."""
 
     def __init__(self, folder: str, link: bytes) -> None:
-        """Nothing is written unless the folder still holds `link`, so a deleted response stays deleted."""
+        """Events are written only while `folder` still holds `link`, so a deleted response stays deleted."""
         self.folder = folder
         self.link = link
         self.closed_at = math.inf
@@ -52,7 +54,7 @@ class EventLog:
         self._batch: bytes | None = None
 
     def add(self, event: str) -> None:
-        """The event is JSON."""
+        """Add an event, which is already encoded as JSON."""
         if self.closed_at == math.inf:
             self._events.append(event)
 
@@ -64,9 +66,13 @@ class EventLog:
         return bool(self._batch or self._events)
 
     def change(self) -> Change:
-        """A write that failed may have landed and been read, so its batch is sent again as it was."""
+        """The change that stores the next batch. It is the same batch until `written` is called.
+
+        A write that failed may still have been applied, and a reader may have seen it. So a retry must not
+        add events to the batch.
+        """
         if self._batch is None:
-            # Deltas are nearly all envelope, so they shrink a great deal.
+            # Delta events repeat almost all of their JSON, so they compress very well.
             self._batch, self._events = zlib.compress(f"[{','.join(self._events)}]".encode(), 1), []
         return Change(self.folder, put={batch_name(self._batches): self._batch})
 
@@ -79,13 +85,13 @@ class EventLog:
 
 
 class EventWriter:
-    """Writes the logs of one process. Its task exists while there are any."""
+    """Writes the event logs of one process, in a task that runs only while there is a log to write."""
 
     def __init__(self, store: Store, commit_time: float) -> None:
         self._store = store
         self._commit_time = commit_time
         self._logs: dict[str, EventLog] = {}
-        """By their folders."""
+        """By the folder of each log's response."""
         self._task: asyncio.Task[None] | None = None
 
     def open(self, folder: str, link: bytes) -> EventLog:
@@ -97,7 +103,7 @@ class EventWriter:
         return log
 
     async def close(self) -> None:
-        """Tries once more to write what is left."""
+        """Stop the task, and try once more to write the events that are left."""
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])

@@ -1,14 +1,16 @@
 """Following a chain of responses without reading all of it on every turn.
 
-The responses that descend from one first response, or from one conversation, are a *family*. It has a folder:
+The responses that descend from one first response, or from one conversation, are a *family*. Each family has
+a folder, `family:HASH`, in which V is the version of a member (see `responses`):
 
-    edition    a random value
-    ids:V      the ids of a response, if they spell out more than its own turn
-    prompt:V   the same for its `input_messages`
+    edition    a random value, which is replaced after any member has been deleted
+    ids:V      that member's token ids, if they contain earlier turns as well as its own
+    prompt:V   that member's `input_messages`, if they contain earlier turns
     owner
 
-Deleting a member clears that folder of all but what its ancestors put there. So nothing that spells out the
-deleted turn is left, and every process sees from the edition that what it has cached is out of date.
+Deleting a member clears this folder, except for the values of that member's ancestors, which cannot contain
+its turn. So no copy of the deleted turn is left. The edition is cleared too, which tells every process that
+what it has cached of the family is out of date.
 """
 
 import time
@@ -33,8 +35,10 @@ _BATCH = 256
 
 @dataclass(frozen=True, slots=True)
 class Link:
+    """Which turns came before a response. It is stored as `link` in the response's folder."""
+
     ancestors: Sequence[Sequence[str]] = ()
-    """The folder and version of each, nearest first."""
+    """The folder and version of each of the nearest ancestors, starting with the parent."""
     conversation: tuple[str, int] | None = None
     """The conversation that the chain began in, and how many of its entries came first."""
     inputs: int = 0
@@ -48,13 +52,15 @@ class Link:
 
 @dataclass(frozen=True, slots=True)
 class Lineage:
+    """A response's place in its family."""
+
     members: Iterator[Member]
-    """A response and its living ancestors, nearest first."""
+    """The response and those of its ancestors that still exist, nearest first."""
     family: str
     edition: bytes | None
-    """None if the store had no room for one."""
+    """The family's edition, or None if the store had no room to write one."""
     reading: object
-    """Stays the same for as long as this process has seen the family only grow."""
+    """The same object for as long as this process has seen no member of the family deleted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +68,13 @@ class _Visited:
     member: Member
     link: Link
     stored: bytes | None
-    """The link, or None for the gap that a deleted response has left."""
+    """The encoded link, or None if the response has been deleted and only its `gap` is left."""
     family: bytes | None
 
 
 @dataclass(slots=True)
 class _Tree:
-    """What a process knows of a family, all of which it has renewed."""
+    """The members of a family that this process has read, each with its parent. It has renewed them all."""
 
     edition: bytes | None
     read_at: float = field(default_factory=time.monotonic)
@@ -86,7 +92,7 @@ class _Tree:
 
 
 def family_of(owner: str, first: Link) -> str:
-    """The family that a response with no ancestors belongs to."""
+    """The folder of the family of a response that has no ancestors, given its link."""
     return folder_of("family", owner, first.conversation[0] if first.conversation else first.version)
 
 
@@ -97,7 +103,7 @@ class Families:
         self._ttl = ttl
 
     async def lineage(self, owner: str, folder: str, link: Link, family: str | None) -> Lineage:
-        """Reads and renews the ancestors that this process has not seen lately."""
+        """Find a response's ancestors, reading and renewing any that this process has not seen lately."""
         recent = [(folder, link.version), *_ancestors(link)]
         family = family or await self._adoptive_family(owner, recent, link)
         while True:
@@ -116,7 +122,7 @@ class Families:
         return Lineage(tree.line(living[0] if living else joined), family, tree.edition, tree.reading)
 
     async def without(self, owner: str, family: str, link: Link) -> Write:
-        """What becomes of the family's folder when the response with this link is deleted."""
+        """The write that clears the family's folder when the response with this `link` is deleted."""
         values, kept = await self._store.read_folder(family), {}
         if values.keys() - {"edition", "owner"}:
             ancestors = {one.link.version for one in (await self._walk(_ancestors(link)))[0]}
@@ -126,10 +132,11 @@ class Families:
         return Write([change], {(family, name): value for name, value in kept.items()})
 
     async def _current_tree(self, owner: str, family: str, recent: Sequence[Member]) -> _Tree:
-        """The cached tree if it still holds, and otherwise an empty one.
+        """The cached tree if it is still valid, and otherwise an empty one.
 
-        It begins an edition if there is none, or if one of the last few members has gone without ending it:
-        the first release deletes in that way, and a failover may lose one.
+        This starts a new edition if the family has none. It also does so if one of the `recent` members has
+        vanished although the edition is unchanged. That happens when the first release, which knows no
+        families, deletes a response, and when a failover loses one.
         """
         tree: _Tree = self._cache.get(family) or _Tree(None)
         known = [(member[0], "family") for member in recent if member in tree.parents]
@@ -150,7 +157,10 @@ class Families:
     async def _walk(
         self, wanted: Sequence[Member], known: Collection[Member] = ()
     ) -> tuple[list[_Visited], Member | None]:
-        """Go back until the chain ends or comes to a `known` member, which is returned too."""
+        """Read the `wanted` members and then their ancestors, until the chain ends or reaches a `known` one.
+
+        Returns the members that were read, and the known member, if one was reached.
+        """
         visited: list[_Visited] = []
         while wanted:
             unknown = list(takewhile(lambda member: member not in known, wanted))
@@ -168,13 +178,16 @@ class Families:
         return visited, None
 
     async def _adoptive_family(self, owner: str, recent: Sequence[Member], link: Link) -> str:
-        """For a response that the first release stored, which names none."""
+        """Find the family of a response that the first release stored, and that therefore names none."""
         visited, _ = await self._walk(recent)
         named = (one.family.decode() for one in visited if one.family)
         return next(named, None) or family_of(owner, visited[-1].link if visited else link)
 
     async def _enrol(self, visited: Sequence[_Visited], family: str) -> bool:
-        """Renew these, and name their family in any that lack it. False if one has been deleted meanwhile."""
+        """Renew the `visited` members, and write the family's name into any that lack it.
+
+        Returns False if one of those has been deleted meanwhile.
+        """
         if visited:
             await renew(self._store, [family, *(one.member[0] for one in visited)], self._ttl)
         strangers = [one for one in visited if one.stored and not one.family]
@@ -189,7 +202,11 @@ class Families:
 
 
 def _beyond(batch: Sequence[_Visited]) -> list[Member]:
-    """The ancestors of the last. The first release left no gaps, but its later links pass over the holes."""
+    """The next members to read: the ancestors of the last one in `batch`.
+
+    When the first release deleted a response, it left no `gap`, so one link may lead only to missing
+    responses. But the links that it wrote later skip those, so every link in the batch is consulted.
+    """
     last = batch[-1].member
     lines = ([one.member, *_ancestors(one.link)] for one in reversed(batch))
     return list(dict.fromkeys(at for line in lines if last in line for at in line[line.index(last) + 1 :]))

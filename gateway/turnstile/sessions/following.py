@@ -9,12 +9,12 @@ from turnstile.sessions.progress import Progress
 from turnstile.sessions.stores import Place, Store
 
 _FEW, _MANY = 4, 32
-"""How many batches to ask for when following a stream, and when catching up with it."""
+"""How many batches to read at once: few when keeping up with a stream, and many when catching up."""
 
 
 @dataclass(slots=True)
 class Cursor:
-    """How far one reader has got in a log."""
+    """How far one reader has got in a response's event log."""
 
     folder: str
     lease: Place
@@ -22,9 +22,9 @@ class Cursor:
     progress: Progress = field(default_factory=Progress)
     batches: int = 0
     next_number: int = 0
-    """The sequence number that follows those read."""
+    """The sequence number of the next event to be read."""
     is_behind: bool = True
-    """Whether the store may have more already."""
+    """Whether the store may already hold more batches than were read."""
     has_writer: bool = True
     """Whether the response's lease was held at the last read."""
 

@@ -14,7 +14,10 @@ _BATCH = 64
 
 
 def entries_before(entries: Sequence[Entry], item_id: str | None) -> Sequence[Entry]:
-    """Less the reasoning that led to the item, which would be an empty turn. None is before nothing."""
+    """The entries up to an item, without the item itself. If `item_id` is None, all the entries.
+
+    The reasoning that led to the item is left out too, because by itself it would be an empty turn.
+    """
     if item_id is None:
         return entries
     items = items_of(entries)
@@ -38,7 +41,10 @@ def entries_before(entries: Sequence[Entry], item_id: str | None) -> Sequence[En
 async def copied(
     store: Store, entries: Sequence[Entry], source: str, folder: str, repeat: str | None
 ) -> dict[str, bytes]:
-    """The values for the fork's `folder`. The responses that quote the entries stay the original's."""
+    """The values to put in the fork's `folder`: the entries, with their notes and ids from `source`.
+
+    Stored responses continue to belong to the original conversation, so the copies do not refer to them.
+    """
 
     def moved(place: Place | None) -> Place | None:
         return (folder, place[1]) if place and place[0] == source else place

@@ -1,8 +1,9 @@
-"""An item's id ends with that of its *holder*, the conversation or response that it was stored in:
+"""An item's id ends with the id of its *holder*, the conversation or response that it was stored in:
 
     msg_5d41402abc4b2a76_resp_8277e0910d750195
 
-So a reference to an item is resolved without an index, which would have to expire and be deleted with it.
+So a reference to an item can be resolved from its id alone. An index of items would have to be renewed and
+deleted along with every holder.
 """
 
 import re
@@ -14,7 +15,7 @@ _ID = re.compile(r"(?P<own>[a-z]+_[0-9a-f]{16})[0-9a-f]*(_(?P<holder>.+))?", re.
 
 
 def held_id(item_id: str, holder: str | None) -> str:
-    """An id that names a holder already stays as it is."""
+    """The item's id with `holder` appended. An id that already names a holder is returned unchanged."""
     parts = _ID.fullmatch(item_id)
     return f"{parts['own']}_{holder}" if holder and parts and not parts["holder"] else item_id
 

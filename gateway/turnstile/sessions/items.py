@@ -11,11 +11,11 @@ from turnstile.sessions.codec import new_id
 Item = dict[str, Any]
 
 CALLS = frozenset({"function_call", "custom_tool_call", "tool_search_call"})
-"""Those that the client runs, and answers with one of `RESULTS`."""
+"""The types of the calls that the client runs. It answers each with an item of a type in `RESULTS`."""
 RESULTS = frozenset({"function_call_output", "custom_tool_call_output", "tool_search_output"})
 BUILT_IN_CALLS = frozenset({"web_search_call", "code_interpreter_call", "mcp_call"})
 DECLARING = frozenset({"additional_tools", "tool_search_output"})
-"""These give the model tools, for the rest of the conversation."""
+"""The types of the items that give the model tools for the rest of the conversation."""
 
 _NO_MESSAGE = BUILT_IN_CALLS | {"additional_tools"}
 _WRITTEN = CALLS | BUILT_IN_CALLS | {"reasoning"}
@@ -32,7 +32,7 @@ _ID_PREFIXES = {
 
 
 def normalised(item: Mapping[str, Any], field: str) -> Item:
-    """An input item in full, as the API lists it, under a new id."""
+    """An input item as the API lists it, with its defaults filled in and a new id."""
     kind = item.get("type") or "message"
     if kind == "item_reference" or (kind == "message" and "role" not in item):
         raise Refusal("A stored item must be given in full, and not by reference.", field)
@@ -47,7 +47,11 @@ def normalised(item: Mapping[str, Any], field: str) -> Item:
 
 
 def as_stored(output: Item) -> Item:
-    """An item of a response, less what says nothing of the reply and differs between a stream and a whole."""
+    """An output item as it is stored.
+
+    This leaves out the fields that add nothing to the reply, and that differ between a streamed response and
+    one that is not streamed.
+    """
     item = {
         name: value for name, value in output.items() if value is not None and name != "encrypted_content"
     }
@@ -59,12 +63,15 @@ def as_stored(output: Item) -> Item:
 
 
 def is_reply(item: Mapping[str, Any]) -> bool:
-    """Whether the model wrote it."""
+    """Whether the model wrote the item."""
     return item.get("role") == "assistant" or item.get("type") in _WRITTEN
 
 
 def thoughts_for(items: Sequence[Item], index: int) -> Sequence[Item]:
-    """The reasoning just before an item of a reply. By itself it would be an empty turn."""
+    """The reasoning items just before `items[index]`, if that is a reply's text or call.
+
+    Without that item, the reasoning would be an empty turn.
+    """
     start = index
     while start and is_reply(items[index]) and items[start - 1]["type"] == "reasoning":
         start -= 1
@@ -72,12 +79,12 @@ def thoughts_for(items: Sequence[Item], index: int) -> Sequence[Item]:
 
 
 def function_name(call: Item) -> str:
-    """As the model knows it."""
+    """The name by which the model knows the function, which includes any namespace."""
     return "__".join(filter(None, (call.get("namespace"), call.get("name"))))
 
 
 def _is_text(part: Mapping[str, Any]) -> bool:
-    """The Conversations API takes the parts of a reasoning item in any other item too."""
+    """Reasoning parts count as text, because the Conversations API accepts them in any kind of item."""
     return is_text(part) or part.get("type") in ("reasoning_text", "summary_text")
 
 
@@ -92,7 +99,7 @@ def _stored_part(part: Mapping[str, Any], role: str) -> dict[str, Any]:
             return {"type": "input_image", "image_url": url, "detail": image.get("detail") or "auto"}
         case {"type": "input_image", "image_url": str()}:
             return {"detail": "auto", **part}
-    return dict(part)  # The two APIs share no other kind, so it is kept as it came.
+    return dict(part)  # Chat and Responses share no other kind of part, so store it unchanged.
 
 
 def from_messages(messages: Iterable[Message]) -> list[Item]:
@@ -110,7 +117,8 @@ def from_messages(messages: Iterable[Message]) -> list[Item]:
             raise Refusal(
                 "Only system, developer, user, assistant and tool messages can be stored.", "messages"
             )
-        reply = message if role == "assistant" else {}  # vLLM reads the fields of a reply on no other role.
+        # vLLM ignores `reasoning`, `refusal` and `tool_calls` on any other role.
+        reply = message if role == "assistant" else {}
         content, calls = message.get("content") or reply.get("refusal"), reply.get("tool_calls") or ()
         if reasoning := reply.get("reasoning"):
             items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": reasoning}]})
@@ -126,7 +134,7 @@ def from_messages(messages: Iterable[Message]) -> list[Item]:
 
 
 def to_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
-    """A reply's reasoning, text and calls are separate items, and become one message again."""
+    """Items as chat messages. The reasoning, text and calls of one reply become one message again."""
     messages: list[dict[str, Any]] = []
 
     def reply(*unless_it_has: str) -> dict[str, Any]:
@@ -148,7 +156,8 @@ def to_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
             case "reasoning":
                 reply("content", "reasoning", "tool_calls")["reasoning"] = _reasoning(item)
             case "function_call" | "custom_tool_call":
-                # In the order that vLLM gives a resent call, because some templates write it out as JSON.
+                # Some templates print a call as JSON, so its keys must be in the order that vLLM gives them
+                # in a resent call.
                 function = {"arguments": _arguments(item), "name": function_name(item)}
                 call = {"id": item["call_id"], "function": function, "type": "function"}
                 reply().setdefault("tool_calls", []).append(call)
@@ -164,7 +173,7 @@ def to_messages(items: Iterable[Item]) -> list[dict[str, Any]]:
 
 
 def _reasoning(item: Item) -> Any:
-    """A lone part is given as it came, because on chat completions it may be embeddings and not a text."""
+    """The item's reasoning. A single part is returned as it is, because on chat it may be embeddings."""
     texts = [part["text"] for part in item.get("content") or item["summary"]]
     return texts[0] if len(texts) == 1 else "".join(texts)
 
@@ -192,7 +201,10 @@ def _chat_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def with_plain_text(item: Item) -> Item:
-    """A question that is one part of text has it as a string, as a client would resend it."""
+    """Turn a message with a single `input_text` part into one with a string, as a client would resend it.
+
+    Turnstile no longer calls this. It stays because it was released.
+    """
     match item:
         case {"type": "message", "content": [{"type": "input_text", "text": text}]}:
             return {**item, "content": text}
@@ -200,15 +212,16 @@ def with_plain_text(item: Item) -> Item:
 
 
 def for_a_prompt(items: Iterable[Item]) -> list[Item]:
-    """vLLM reports built-in calls, but cannot read them back; the answer holds what they found.
+    """The items that can be turned into messages of a prompt.
 
-    Nor is there a message for `additional_tools`, which join the request's own.
+    vLLM reports calls of built-in tools, but cannot read them back, and the answer holds what they found. An
+    `additional_tools` item is no message either: its tools are added to the request's.
     """
     return [item for item in items if item["type"] not in _NO_MESSAGE]
 
 
 def joined(items: Iterable[Item]) -> list[Item]:
-    """The items as a client sees them. A reply's continuation is stored under that reply's id."""
+    """Merge each reply's text with its continuation, which is stored as a second item with the same id."""
     whole: list[Item] = []
     for item in items:
         if whole and whole[-1]["id"] == item["id"]:

@@ -1,8 +1,16 @@
-"""A claim that ends with the process that holds it.
+"""A lease: a lock in the store that expires if the process that holds it dies.
 
-One task keeps all of a process's leases on a store, with calls that do not queue behind its requests. It
-renews those that are held, takes back any that lapsed and that nobody else has taken, and clears those
-that the store may hold though their holder has gone.
+    lease:SUBJECT    holder    the holder's random token
+                     label     optional: what the holder wants others to know (see `hangups`)
+
+The subject is what is locked, most often the name of another folder.
+
+One task, the *keeper*, looks after all of a process's leases on a store. Its calls skip the queue in which
+requests wait for a connection. It has three jobs:
+
+- Renew the leases that are held.
+- Take back a lease that expired while it was held, as during an outage, unless someone else has taken it.
+- Clear *abandoned* leases: those that nobody here holds, but that a failed write may have left in the store.
 """
 
 import asyncio
@@ -23,9 +31,9 @@ _LONGEST_WATCH = 60.0
 
 
 class Lease:
-    """Lasts `ttl` seconds, and is renewed while it is held. An `essential` one can be had on a full store.
+    """A lease on `subject`. It lasts `ttl` seconds, and is renewed for as long as it is held.
 
-    Its `label` tells others something about the holder.
+    An `essential` lease can be taken even on a full store. Others can read its `label` with `holder`.
     """
 
     def __init__(
@@ -41,7 +49,7 @@ class Lease:
 
     @property
     def proof(self) -> dict[Place, bytes | None]:
-        """For a write to expect, so that it fails if the lease has passed to someone else."""
+        """What a write should expect, so that it fails unless we still hold the lease."""
         return {self.place: self.token}
 
     @property
@@ -49,9 +57,10 @@ class Lease:
         return Change(self.place[0], clear=True)
 
     def leaving(self) -> Change:
-        """Gives the lease up as part of a write, after which the holder calls `forget`.
+        """The change that gives up the lease as part of a larger write. Call `forget` after that write.
 
-        That write may land long before its answer comes. So from now on, a lease that is gone stays gone.
+        The write may be applied long before its answer arrives, and the keeper could mistake the missing
+        lease for an expired one. So from now on, the keeper does not take this lease back.
         """
         self._leaving = True
         return self.release
@@ -67,7 +76,7 @@ class Lease:
         return keeper is not None and any(lease.place == self.place for lease in keeper.held)
 
     async def standing(self) -> dict[Place, bytes | None] | None:
-        """A `proof` that also serves if the lease has lapsed. None if someone else has it."""
+        """Like `proof`, but also valid if the lease has expired. None if someone else holds the lease."""
         (holder,) = await self._store.read([self.place])
         return {self.place: holder} if holder in (None, self.token) else None
 
@@ -86,7 +95,7 @@ class Lease:
         try:
             self._held = await self._claim(self._essential)
         except (Unsettled, asyncio.CancelledError):
-            _Keeper.of(self._store).abandon(self)  # The write may land even so.
+            _Keeper.of(self._store).abandon(self)  # The write may be applied despite the error.
             raise
         if self._held:
             _Keeper.of(self._store).hold(self)
@@ -101,9 +110,12 @@ class Lease:
                 _Keeper.of(self._store).abandon(self)
 
     def forget(self) -> None:
+        """Stop holding the lease without writing to the store, as after a write that included `leaving`."""
         if self._held:
             keeper = _Keeper.of(self._store)
-            if self._taken_back:  # Perhaps just after the write that gave it up.
+            if self._taken_back:
+                # The keeper may have taken the lease back just after the write that gave it up, so have it
+                # check.
                 keeper.abandon(self)
             keeper.drop(self)
         self._held = False
@@ -117,7 +129,7 @@ class Lease:
 
 
 class _Keeper:
-    """Exists while it has a lease to look after."""
+    """Looks after one process's leases on one store. It exists only while there are any."""
 
     all: ClassVar[dict[Store, "_Keeper"]] = {}
 
@@ -129,9 +141,9 @@ class _Keeper:
 
     def __init__(self, store: Store) -> None:
         self.held: dict[Lease, float] = {}
-        """When each is due for renewal. The one that was checked longest ago comes first."""
+        """When each lease is due for renewal. The one that was checked longest ago comes first."""
         self._abandoned: dict[Lease, float] = {}
-        """Until when to watch for each."""
+        """For each abandoned lease, when to stop looking for it in the store."""
         self._store = store
         self._now = asyncio.get_running_loop().time
         self._task = asyncio.create_task(keep_running(self._keep), context=Context())
@@ -166,7 +178,11 @@ class _Keeper:
             self._end_if_idle()
 
     async def _renew(self) -> None:
-        """With no proof, so that one write serves all. It may prolong another's until `_check` sees that."""
+        """Renew the leases that are due.
+
+        The write expects no `proof`, so that one write can renew them all. If a lease has passed to another
+        process, this prolongs the new holder's lease, until `_check` notices the change.
+        """
         now = self._now()
         if due := [lease for lease, time in self.held.items() if time <= now]:
             await self._store.write([Change(lease.place[0], ttl=lease._ttl) for lease in due])
@@ -180,6 +196,7 @@ class _Keeper:
                 raise outcome
 
     async def _tend(self, lease: Lease, holder: bytes | None) -> None:
+        """Act on a lease's stored `holder`: stop renewing the lease, take it back, or clear it."""
         if lease in self.held:
             due = self.held.pop(lease)
             if holder in (None, lease.token):

@@ -1,4 +1,4 @@
-"""The turns of a chain of responses, gathered so that the next turn has only its own to add."""
+"""A process's cache of the entries of chains, so that each new turn has to read and append only its own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,12 +11,12 @@ from turnstile.sessions.stores import Store
 _BATCH = 64
 """How many entries to read at once, so that other requests run in between."""
 _BYTES_A_TURN = 256
-"""Besides its entry."""
+"""The memory that a cached turn takes in addition to its entry."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Line:
-    """A response and its ancestors."""
+    """The entries and folders of one chain, which ends at the response with the version `last`."""
 
     reading: object = None
     last: str = ""
@@ -26,7 +26,7 @@ class _Line:
 
 @dataclass(slots=True)
 class _Turns:
-    """What a process has read of one family: each entry by its version, and the line that it gave last."""
+    """What a process has read of one family: each entry by its version, and the chain that was used last."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     line: _Line = _Line()
@@ -43,7 +43,7 @@ class Lines:
         self._cache = cache
 
     async def of(self, lineage: Lineage, last: str) -> tuple[Sequence[Entry], Sequence[str]]:
-        """The entries up to the version `last`, oldest first, and their folders, nearest first."""
+        """The chain's entries up to the version `last`, oldest first, and their folders, newest first."""
         known: _Turns = self._cache.get(("turns", lineage.family)) or _Turns()
         earlier, new = known.line, list[Member]()
         is_current = earlier.reading is lineage.reading
@@ -53,7 +53,8 @@ class Lines:
             new.append((folder, version))
         else:
             earlier = _Line()
-            # Other branches may hold a deleted turn, or crowd this one out of the cache.
+            # Keep only this chain's entries. Those of the family's other branches may include a deleted turn,
+            # or may take so much room that this chain no longer fits in the cache.
             if not is_current or known.footprint > self._cache.maxsize / 2:
                 known = _only(new, known)
         await self._read([member for member in new if member[1] not in known.entries], known)

@@ -1,13 +1,18 @@
-"""Which conversations an owner has.
+"""The index of an owner's conversations.
 
-They are indexed by the hour in which they were made, so that a page reads little however many there are:
+Conversations are grouped by the hour in which they were created, so that one page takes few reads however
+many there are. HASH stands for the owner, and HOUR counts hours since 1970:
 
-    listing:OWNER         a name for each hour, and `owner`
-    listing:OWNER:HOUR    the id of each conversation with its `created_at`, and `owner`
+    listing:HASH         HOUR     an empty value for each hour that has conversations
+                         owner
+    listing:HASH:HOUR    ID       for each conversation of that hour, its `created_at`
+                         owner
+    census               clean    an empty value, if the last census found no conversation outside the index
 
-The index may name conversations that have expired. The first release kept none, so its conversations are
-found by a *census*, a scan of the store. That is repeated now and then, because such a replica may still
-be running beside this one.
+The index may still name conversations that have expired.
+
+The first release kept no index, so its conversations are found by a *census*: a scan of the whole store. The
+census is repeated now and then, because a replica of that release may still be creating conversations.
 """
 
 import asyncio
@@ -30,19 +35,22 @@ from turnstile.sessions.stores import Change, Store
 _HOUR = 3600
 _BATCH = 256
 
-# The microsecond in which it was made, with a 7 where the first release's UUIDs have a 4; then random
-# digits; then four that tie it to its owner. So it can mark a place in the list even after its deletion.
+# The hex digits of a conversation's id are: 12 for the millisecond of its creation; a 7, where the first
+# release's UUIDs have a 4; 3 for the microsecond; 12 random ones; and 4 for a checksum that includes the
+# owner. So an id gives its own position in the list, and works as `after` even once it has been deleted.
 _ID = re.compile("conv_([0-9a-f]{12})7([0-9a-f]{3})[0-9a-f]{16}")
 
 _CLEAN = ("census", "clean")
 """Present if the last census found no conversation of the first release."""
 _CLEAN_TTL = 10 * 365 * 86400
 _QUICK, _REST = 0.05, 50
-"""A census that took longer than `_QUICK` seconds is followed by a rest `_REST` times as long."""
+"""After a census that took over `_QUICK` seconds, the next one waits `_REST` times as long as that took."""
 _CENSUS_WAIT = 1.0
 
 
 class Position(NamedTuple):
+    """Where a conversation stands in its owner's list."""
+
     created_at: int
     id: str
 
@@ -58,7 +66,7 @@ def new_position(owner: str) -> Position:
 
 
 def position_in(owner: str, conversation_id: str) -> Position | None:
-    """Where the id itself says that it stands, if it is one that `new_position` gave this owner."""
+    """The position that the id encodes, or None unless `new_position` made the id for this owner."""
     if (parts := _ID.fullmatch(conversation_id)) and conversation_id.endswith(
         _tie(owner, conversation_id[:-4])
     ):
@@ -95,7 +103,7 @@ class Listing:
     async def walk(
         self, owner: str, after: Position | None, *, newest_first: bool
     ) -> AsyncGenerator[Sequence[Position], None]:
-        """The positions that follow `after`, an hour's at a time."""
+        """The positions that follow `after`, in one batch for each hour."""
 
         def follows(this: int | Position, that: int | Position) -> bool:
             return this < that if newest_first else this > that  # type: ignore[operator]
@@ -129,7 +137,11 @@ class _Census:
         self._due = 0.0
 
     async def of(self, owner: str) -> list[Position]:
-        """Waits long only for a process's first census, and only if that may well find something."""
+        """The owner's conversations that the first release created. This starts a census if one is due.
+
+        It waits for a running census for at most `_CENSUS_WAIT` seconds. The exception is a process's first
+        census on a store that is not marked as clean: there is no earlier result, so it waits until the end.
+        """
         if not self._running and time.monotonic() >= self._due:
             self._running = asyncio.create_task(self._take())
         if running := self._running:
@@ -141,7 +153,7 @@ class _Census:
         if owner not in by_owner:
             own = []
             for start in range(0, len(found), 4 * _BATCH):
-                # A folder's name is all that tells its owner.
+                # A conversation does not record its owner, but its folder's name is derived from the owner.
                 batch = found[start : start + 4 * _BATCH]
                 own += [at for folder, at in batch if folder == conversation_folder(owner, at.id)]
                 await let_others_run()

@@ -1,13 +1,19 @@
-"""Finding and keeping notes.
+"""Finding and keeping notes: what the server remembers of a reply for the next prompt.
 
-A stored turn's note lies with that turn. The note of any other turn has a folder of its own:
+A note is a `StoredNote` in JSON. If it has token ids, those are a separate value (see `segments`). Where a
+note is kept depends on its turn:
 
-    note:turn_X    note, ids, owner
+- A turn that is stored has its note in the folder of its conversation or response.
+- A request that said `store: false` has its note in this process's memory only. Only another such request can
+  find it, because its ids may contain reasoning that the client never sends again.
+- Any other turn gets a folder just for its note:
 
-and `pointers` leads a resent transcript from each reply's key to the notes under it.
+    note:turn_ID    note
+                    ids
+                    owner
 
-If the request said `store: false`, its note is kept in this process's memory instead. Only another such
-request finds it, since its ids may hold reasoning that the client never sends again.
+A client that resends its transcript names no folder. Its notes are found by each reply's key, a hash of the
+transcript up to that reply, through the folders that `pointers` describes.
 """
 
 import sys
@@ -30,21 +36,24 @@ from turnstile.sessions.writes import Write
 from turnstile.stops.reply import Prefix
 
 _UNSTORED = "unstored"
-"""The folder in the place of a segment that is only in memory."""
+"""Stands for the folder in the `Place` of a segment that is only in memory."""
 _RECENT = 32
-"""The notes of so many of a transcript's last replies are read every time, as they may have changed."""
+"""For this many of a transcript's last replies, notes are read again even if cached: they may have changed.
+"""
 _LARGEST_BATCH = 64
 _REMEMBERED = 2
-"""For so many times `store_ttl` from its writing, a note that is gone still counts among its siblings."""
+"""A note that is gone still counts as a sibling until this many times `store_ttl` after it was written."""
 
 
 @dataclass(frozen=True, slots=True)
 class StoredNote:
+    """A note with its reply's key, and the place of the segment that holds its ids."""
+
     key: str
     note: Note
     segment: Place | None = None
     size: int = 0
-    """Of the segment, in bytes."""
+    """The size of the segment, in bytes."""
 
     def encode(self) -> bytes:
         return encode(asdict(self))
@@ -69,18 +78,24 @@ class _Siblings(dict[Place, StoredNote]):
 
     @property
     def footprint(self) -> int:
-        """They are alike, so one is measured for all."""
+        """Siblings are about the same size, so this measures only one."""
         living = next(((place, each) for place, each in self.items() if not each.note.lost), None)
         return sys.getsizeof(self) + len(self) * footprint(living)
 
     @property
     def to_renew(self) -> list[str]:
-        """One of several is renewed with its ids, if it has any, so that only those in use live on."""
+        """The folders to renew when these notes are looked up.
+
+        If there are several siblings, one that has ids is renewed only when its ids are read. That lets the
+        siblings which no client continues expire.
+        """
         living = [(folder, each) for (folder, _), each in self.items() if not each.note.lost]
         return [folder for folder, each in living if len(self) == 1 or not each.segment]
 
 
 class _Copy(NamedTuple):
+    """A cached value, and when it was read from the store."""
+
     value: Any
     read_at: float
 
@@ -90,11 +105,15 @@ class _Copy(NamedTuple):
 
 
 def segment_cache() -> MutableMapping[Any, Any]:
+    """A cache to pass to `Notebook`. Turnstile no longer calls this. It stays because it was released."""
     return Cache(64 * 2**20)
 
 
 class Notebook:
-    """The notes of one request's conversation. A stored conversation brings them along as `known`."""
+    """One request's access to notes: it finds those of earlier replies, and encodes or writes the new one.
+
+    For a stored history, the caller passes the notes as `known`. Otherwise they are looked up by key.
+    """
 
     def __init__(
         self,
@@ -108,9 +127,10 @@ class Notebook:
         unstored: Cache | None = None,
         private: bool = False,
     ) -> None:
-        """`segments` caches what is read, and `unstored` holds the notes of `private` requests.
+        """`segments` caches what is read from the store. `unstored` holds the notes of `private` requests.
 
-        A cached segment serves only the same `reading`, which changes when a history loses a turn.
+        `reading` is part of every cache key. It changes when a turn is deleted from a stored history, so that
+        ids which were cached before the deletion are not used.
         """
         self._store = store
         self._cache = segments
@@ -128,7 +148,7 @@ class Notebook:
 
     async def find(self, keys: Sequence[str]) -> dict[str, Note]:
         if not self._resent:
-            # A stored history is what it is, so there is nothing to tell its notes from.
+            # In a stored history a reply has at most one note, so no likeness is needed to choose it.
             return {key: replace(self._found[key].note, likeness=None) for key in keys if key in self._found}
         unstored = {key: self._unstored[key] for key in keys if self._private and key in self._unstored}
         try:
@@ -136,7 +156,7 @@ class Notebook:
         except Unavailable:
             if len(unstored) < len(keys):
                 raise
-            stored = {}  # An episode that has stored nothing does not depend on the store.
+            stored = {}  # Every key has a note in memory, so the request can do without the store.
         self._found = {}
         for key in keys:
             siblings = [note for kept in (stored, unstored) if key in kept for note in kept[key].values()]
@@ -150,7 +170,7 @@ class Notebook:
         for key in cached.keys() & wanted:
             now = found.get(key, _Siblings())
             for place, note in cached[key].items():
-                if now.get(place) != note:  # Deleted since.
+                if now.get(place) != note:  # The note has been deleted since it was cached.
                     self._cache.pop((self._reading, key), None)
                     self._cache.pop((self._reading, note.segment), None)
         new = {key: siblings for key, siblings in found.items() if siblings != cached.get(key)}
@@ -160,7 +180,7 @@ class Notebook:
         return {key: cached[key] for key in cached.keys() - wanted} | found
 
     async def _read(self, keys: Sequence[str], cached: Mapping[str, _Siblings]) -> dict[str, _Siblings]:
-        """The notes of each key that still has any. A note never changes, so none is parsed twice."""
+        """Read the notes of each key that still has any. Notes never change, so `cached` ones are reused."""
         listed = {
             key: {pointer.place: pointer for pointer in siblings}
             for key, siblings in (await pointers.read(self._store, keys)).items()
@@ -182,6 +202,7 @@ class Notebook:
         return None if ids is None else ids.tolist()
 
     async def _build_on(self, note: StoredNote) -> "array[int] | None":
+        """Assemble a note's ids from its segments, and make the note the base of the next segment."""
         chain = await self._segments(note.segment)
         if chain is None:
             return None
@@ -189,7 +210,7 @@ class Notebook:
         for segment in reversed(chain.values()):
             ids = segment.after(ids)
         if not self._is_unstored(note) and any(segment.runs for segment in chain.values()):
-            # Each patch copies all the ids, so what they come to takes their place in the cache.
+            # Applying a patch copies all the ids, so cache the result in place of the segments.
             copies = [self._cache.pop((self._reading, place), (0, 0)) for place in chain]
             self._cache[self._reading, note.segment] = Segment(None, 0, ids), min(at for _, at in copies)
         self._base = note, ids
@@ -213,7 +234,10 @@ class Notebook:
         return chain
 
     async def _read_back_from(self, place: Place, count: int) -> dict[Place, Segment]:
-        """A segment's parent is most often that of the note before, so those are read with it."""
+        """Read the segment at `place`, with those of up to `count - 1` notes before it.
+
+        A segment's parent is most often the previous note's segment, so this saves round trips.
+        """
         known = [
             note.segment for note in self._found.values() if note.segment and not self._is_unstored(note)
         ]
@@ -240,9 +264,14 @@ class Notebook:
     # Keeping
 
     async def prepare(self, note: Note) -> None:
-        """Before `entries`: if the prompt was built afresh, fetch the last ids to write a patch against."""
+        """Call this before `entries`, so that the new ids can be stored as a difference from earlier ones.
+
+        If the prompt was tokenized afresh, no earlier ids have been read yet, so this reads the latest.
+        """
         earlier = [found for found in self._found.values() if found.segment]
-        if self._resent and note.likeness:  # A sibling's ids would tie this turn to another's life.
+        # Use only the note that this turn follows. If it built on a sibling of that note, its ids would be
+        # lost when the sibling expires or is deleted.
+        if self._resent and note.likeness:
             parent = note.likeness.parent
             earlier = [found for found in earlier if not (its := found.note.likeness) or its.name == parent]
         if note.sample and earlier and not self._base:
@@ -250,11 +279,15 @@ class Notebook:
                 await self._build_on(earlier[-1])
 
     def extends(self, note: StoredNote | None, ids: list[int]) -> bool:
-        """Whether `ids` go on from that note's. If so, their segment spells out no earlier turn."""
+        """Whether `ids` begin with the ids of `note`. If so, their segment contains no earlier turn."""
         return self._base is not None and self._base[0] is note and self._inherited(array("I", ids)) > 0
 
     def entries(self, key: str, note: Note, ids: list[int], folder: str, suffix: str) -> dict[str, bytes]:
-        """What to put in `folder` to keep a note. The `suffix` of the names is never used there again."""
+        """The values to put in `folder` to keep a note and its ids.
+
+        Their names end in `suffix`. Segments are cached by place, so a suffix must not be used twice in a
+        folder.
+        """
         if note.sample is None:
             return {f"note{suffix}": StoredNote(key, note).encode()}
         segment = self._segment(ids).encode()
@@ -262,7 +295,7 @@ class Notebook:
         return {f"note{suffix}": stored.encode(), f"ids{suffix}": segment}
 
     def pointing(self, key: str, note: Place) -> list[Change]:
-        """The changes that make this the one note under its key."""
+        """The changes that make the note at this place the only one under `key`."""
         return [pointers.replacing(key, note, self._ttl)]
 
     async def listing(self, key: str, note: Note, place: Place) -> Write:
@@ -274,7 +307,9 @@ class Notebook:
     ) -> None:
         """Keep the note of a turn that is not stored itself.
 
-        If its prompt was built afresh, the `loose_keys` of its replies lead to ids to write a patch against.
+        If the prompt was tokenized afresh, say because its instructions hold a clock, the usual keys found no
+        earlier ids. `loose_keys` then gives a key for each reply that depends on the replies alone. The last
+        but one leads to the previous turn's ids, so that these can be stored as a patch against them.
         """
         if self._private:
             self._remember(key, note, ids)
@@ -292,6 +327,7 @@ class Notebook:
                 return
 
     def _remember(self, key: str, note: Note, ids: list[int]) -> None:
+        """Keep a note in this process's memory only."""
         place = _UNSTORED, note.likeness.name if note.likeness else new_id("ids")
         segment = (_UNSTORED, new_id("ids")) if note.sample else None
         if segment:
@@ -315,7 +351,7 @@ class Notebook:
         return Segment.patch(base.segment, old, new)
 
     def _inherited(self, new: "array[int]") -> int:
-        """How many ids `new` begins with, if it goes on from the end of the base's reply."""
+        """How many ids `new` shares with the base note, if it has that note's whole reply. Otherwise 0."""
         if self._base and (sample := self._base[0].note.sample):
             for count in (sample.kept.tokens, sample.shown.tokens):
                 if new[:count] == self._base[1][:count]:

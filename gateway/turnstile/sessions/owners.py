@@ -1,4 +1,4 @@
-"""Owners, as the store knows them: hashes, so that it holds neither a key nor a name."""
+"""Owners as the store knows them: as hashes, so that it holds no API key and no user's name."""
 
 import hashlib
 
@@ -14,7 +14,7 @@ ANONYMOUS = _hashed("")
 
 
 def of_key(key: str, settings: Settings) -> str:
-    """A key that replaced another is the same owner."""
+    """The owner of an API key. A key in `rotated_keys` has the same owner as the key that it replaced."""
     return _hashed(f"key {settings.rotated_keys.get(key, key)}")
 
 
@@ -23,7 +23,7 @@ def of_header(value: str) -> str:
 
 
 def candidates(name: str, settings: Settings) -> set[str]:
-    """Whom an operator may mean by `name`: that API key, that value of the header, or that very hash."""
+    """The owners that an operator may mean by `name`: it may be an API key, a header's value, or a hash."""
     # A server reads a header's bytes as Latin-1, and a client most often sends UTF-8.
     as_read = name.encode(errors="surrogateescape").decode("latin-1")
     return {of_key(name, settings), of_header(name), of_header(as_read), name}

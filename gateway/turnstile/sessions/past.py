@@ -18,16 +18,18 @@ from turnstile.sessions.stores import Change
 
 @dataclass(frozen=True, slots=True)
 class Past:
+    """The history that a turn has loaded, and what its commit needs to know about that history."""
+
     sessions: Sessions
     owner: str
     notebook: Notebook
     entries: Sequence[Entry] = ()
     link: Link = field(default_factory=Link)
-    """For the turn's own response."""
+    """The link to store with the turn's own response."""
     conversation: Conversation | None = None
-    """The one that the turn is on, or that its chain began in."""
+    """The conversation that the turn is on, or that its chain began in."""
     lock: Lease | None = None
-    """On the conversation, if the turn adds to it."""
+    """The conversation's lock, if the turn adds to that conversation."""
     chain: Chain | None = None
 
     @classmethod
@@ -59,7 +61,10 @@ class Past:
         return self.chain.family if self.chain else family_of(self.owner, self.link)
 
     def followed_by(self, response: Mapping[str, Any], inputs: int, values: Mapping[str, bytes]) -> Change:
-        """Stores a response with these `values`. The first `inputs` items of its turn were its input."""
+        """The change that stores `response` as the next turn, with these other `values` in its folder.
+
+        `inputs` is how many of the turn's items were its input.
+        """
         responses, link = self.sessions.responses, replace(self.link, inputs=inputs)
         values = {**values, "family": self.family.encode(), "owner": self.owner.encode()}
         return responses.change(responses.folder(self.owner, response["id"]), response, link, values)

@@ -1,12 +1,14 @@
-"""The folder that leads from a reply's key to its notes.
+"""The folder that leads from a reply's key to its notes. Several notes under one key are *siblings*.
 
-    reply:KEY    newest          the place of the newest note, which is all that the first release knows
-                 sibling:NAME    for each note: its place, when it was written, and its likeness
-                 only            the same as `newest` while there is no other note, to spare reading the rest
+    reply:KEY    newest          the place of the newest note; the first release reads and writes only this
+                 sibling:NAME    for each note, a pointer: its place, when it was written, and its likeness
+                 only            a copy of `newest`, for as long as there is just one note
                  owner
 
-Each writer adds a name of its own, so none overwrites another. Only the first, which writes `only`, has to be
-sure that it is the first.
+If `only` equals `newest`, a reader knows that there are no siblings, and need not read the whole folder.
+
+Each writer adds a `sibling:NAME` of its own, so concurrent writers do not overwrite each other. Only the
+first writer needs a conditional write, because it also sets `only`.
 """
 
 import time
@@ -21,7 +23,7 @@ from turnstile.sessions.stores import Change, Place, Store
 from turnstile.sessions.writes import Write
 
 MOST_SIBLINGS = 1024
-"""Past this, the oldest go. It is as many as one request may ask for by default."""
+"""The most notes under one key; beyond that, the oldest go. By default, a request may ask for this many."""
 
 _SIBLING = "sibling:"
 _T = TypeVar("_T")
@@ -29,7 +31,10 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, slots=True)
 class Pointer:
-    """Three lines, of which the first release wrote one. A key can have many, so each is parsed on demand."""
+    """Three lines of JSON: a note's place, the time of its writing, and its likeness.
+
+    The first release wrote only the place. A key can have many pointers, so a line is parsed only on demand.
+    """
 
     stored: bytes
 
@@ -52,7 +57,7 @@ class Pointer:
 
     @property
     def name(self) -> str:
-        """Notes that nothing tells apart share it, so a reply that is repeated takes no more room."""
+        """Its name in the folder. Identical notes share a name, so a repeated reply takes no more room."""
         return _SIBLING + likeness.name if (likeness := self.likeness) else folder_of("sibling", *self.place)
 
     def _line(self, number: int) -> bytes:
@@ -78,14 +83,14 @@ async def read(store: Store, keys: Sequence[str]) -> dict[str, list[Pointer]]:
 
 
 def replacing(key: str, note: Place, ttl: float) -> Change:
-    """For a key under which only the newest note matters."""
+    """The change that points `key` at this note alone, for a key whose older notes do not matter."""
     return Change(folder_for(key), put=dict.fromkeys(("newest", "only"), encode(note)), ttl=with_margin(ttl))
 
 
 async def adding(
     store: Store, key: str, note: Place, likeness: Likeness | None, owner: str, ttl: float
 ) -> Write:
-    """If what this expects does not hold, draw it up again."""
+    """The write that adds a note beside its siblings. If its expectation fails, call this again."""
     folder, new, ttl = folder_for(key), Pointer.to(note, likeness), with_margin(ttl)
     put = {"newest": encode(note), new.name: new.stored, "owner": owner.encode()}
     held = await store.read_folder(folder)
@@ -107,7 +112,7 @@ def _all_in(folder: Mapping[str, bytes]) -> list[Pointer]:
 
 
 def _unlisted(folder: Mapping[str, bytes]) -> Pointer | None:
-    """The newest note, if the first release wrote it."""
+    """A pointer to the newest note if that has no `sibling:NAME`, because the first release wrote it."""
     newest = folder.get("newest")
     if newest is None:
         return None
@@ -116,7 +121,11 @@ def _unlisted(folder: Mapping[str, bytes]) -> Pointer | None:
 
 
 def surplus(siblings: Sequence[_T], likeness: Callable[[_T], Likeness | None]) -> list[_T]:
-    """The oldest siblings go. One that differs from the newest stays, or the rest would seem to agree."""
+    """The siblings to remove so that `MOST_SIBLINGS` are left: the oldest.
+
+    One whose tokens differ from the newest's is always kept. Otherwise the rest could all seem to agree, and
+    a resent reply would be given their tokens although it had other ones.
+    """
     if (count := len(siblings) - MOST_SIBLINGS) <= 0:
         return []
 

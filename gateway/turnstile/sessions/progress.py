@@ -22,12 +22,12 @@ _PARTS = {
 
 @dataclass(slots=True)
 class Progress:
-    """It replaces an item to change it, so what it has handed out stays as it was."""
+    """The output items so far. An item is replaced and never mutated, so earlier results stay valid."""
 
     items: dict[int, Item] = field(default_factory=dict)
-    """By their `output_index`."""
+    """The items by their `output_index`."""
     seen: set[tuple[str, int]] = field(default_factory=set)
-    """The type and the `output_index` of each event."""
+    """The type and the `output_index` of each event so far."""
 
     def copy(self) -> "Progress":
         return Progress(dict(self.items), set(self.seen))
@@ -47,7 +47,7 @@ class Progress:
                 self.items[index] = _extended(self.items[index], kind, "".join(one["delta"] for one in run))
 
     def output(self, status: str) -> list[Item]:
-        """An item that is not done has this `status`."""
+        """The items, in which each one that is not done yet has this `status`."""
         return [
             item if self.is_done(index) else {**item, "status": status} for index, item in self.items.items()
         ]

@@ -22,11 +22,12 @@ from turnstile.sessions.sessions import Sessions
 _BATCH = 64
 """How many responses to read at once, so that other requests run in between."""
 _PAUSES = (0.0, 0.05, 0.1, 0.2, 0.4)
-"""Between the looks for a reply whose hang-up this request may have overtaken."""
+"""The pauses between searches for a response. The request may have arrived before that was stored or marked.
+"""
 
 
 def referred_to(item: object) -> str | None:
-    """The id, if this is a reference. OpenAI lets one leave out its type."""
+    """The id that `item` refers to, or None if it is no reference. OpenAI lets a reference omit its type."""
     match item:
         case {"type": "item_reference", "id": str(item_id)}:
             return item_id
@@ -38,9 +39,12 @@ def referred_to(item: object) -> str | None:
 async def resolved(
     given: Sequence[Any], field: str, sessions: Sessions, owner: str, at_hand: Iterable[Item] = ()
 ) -> list[Any]:
-    """`at_hand` is the history that the items are to follow, in which any item can be found.
+    """The `given` items, with each reference replaced by the item that it names.
 
-    A reference to an item of a discarded reply is left out, as that reply is from every history.
+    `at_hand` is the history that the items will follow. It is searched before the store, and its items are
+    found even if their ids name no holder.
+
+    A discarded reply is part of no history, so a reference to one of its items is left out.
     """
     ids = list(map(referred_to, given))
     search = _Search(filter(None, ids), field, sessions, owner)
@@ -63,7 +67,11 @@ async def resolved(
 
 
 class _Search:
-    """It renews what it reads, so that a chat which only refers to its past does not lose it."""
+    """One request's search for the items that it refers to.
+
+    It renews the folders that it reads. Otherwise a chat that sends only references would lose its history
+    when those folders expire.
+    """
 
     def __init__(self, ids: Iterable[str], field: str, sessions: Sessions, owner: str) -> None:
         self.found: dict[str, Item] = {}
@@ -71,12 +79,12 @@ class _Search:
         self._missing = Counter(ids)
         self._field, self._sessions, self._owner = field, sessions, owner
         self._seen: set[str] = set()
-        """The holders that exist."""
+        """The holders that were found, either stored or marked as discarded."""
         self._size = 0
 
     @property
     def _holders(self) -> list[str]:
-        """Of the items that are missing, in the request's order."""
+        """The holders of the items that are still missing, in the request's order."""
         return list(dict.fromkeys(filter(None, map(holder_of, self._missing))))
 
     def among(self, items: Iterable[Item]) -> None:
@@ -99,7 +107,11 @@ class _Search:
                 return  # The request will be refused.
 
     async def _in_responses(self, response_ids: Sequence[str]) -> None:
-        """Most references are to output. Input may be a whole chat, so it is read only if need be."""
+        """Search these responses, their output first.
+
+        Most references are to output. A response's input may be a whole chat, so it is read only if an item
+        is still missing.
+        """
         store, responses = self._sessions.store, self._sessions.responses
         folders = {each: responses.folder(self._owner, each) for each in response_ids}
         places = [
@@ -112,7 +124,8 @@ class _Search:
             if stored and link and (response := decode(stored))["status"] not in RUNNING:
                 self.among(response["output"])
                 self._seen.add(each)
-                if not Link(**decode(link)).follows_others:  # Which it must not outlive.
+                # A response must not outlive the turns that it follows, so renew it only if it follows none.
+                if not Link(**decode(link)).follows_others:
                     in_use.append(folders[each])
             elif mark:
                 self.discarded.add(each)

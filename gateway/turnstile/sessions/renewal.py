@@ -1,7 +1,8 @@
-"""Keeping old turns alive for as long as new ones build on them, without touching each on every turn.
+"""Keeping old turns from expiring while new ones build on them, without renewing each on every turn.
 
-A process that reads such a folder renews it for a little longer than `store_ttl`, and relies on its copy
-for less than that margin. Then it reads and renews the folder again.
+When a process reads an old turn's folder, it renews the folder for `store_ttl` plus a margin. It then uses
+its cached copy for a time shorter than that margin, after which it reads and renews the folder again. So
+whenever the copy is used, the folder has at least `store_ttl` left.
 """
 
 import time
@@ -10,6 +11,7 @@ from collections.abc import Iterable
 from turnstile.sessions.stores import Change, Store
 
 _MARGIN, _FRESH = 0.06, 0.04
+"""The margin, and the time for which a cached copy is used, as fractions of the `ttl`."""
 _BATCH = 512
 
 
@@ -18,7 +20,7 @@ def with_margin(ttl: float) -> float:
 
 
 def is_fresh(read_at: float, ttl: float) -> bool:
-    """`read_at` is by `time.monotonic`."""
+    """Whether a copy that was read at `read_at`, by `time.monotonic`, may still be used."""
     return time.monotonic() - read_at < ttl * _FRESH
 
 

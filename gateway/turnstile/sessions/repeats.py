@@ -1,10 +1,12 @@
-"""Requests that came with an `Idempotency-Key`. Each that stored something leaves a folder, for a day:
+"""Requests that came with an `Idempotency-Key`.
 
-    request    a hash of its path and body
-    result     what a repeat is answered with; deleted with any item that it may quote
+Each one that stored something leaves a folder, `repeat:HASH`, for a day or for `store_ttl` if that is less:
+
+    request    a hash of the request's path and body
+    result     the `Result` that a repeat is answered with; deleted along with any item that it may quote
     owner
 
-It is written in the same write as what the request stores, so either both are there or neither is.
+The folder is part of the same write as what the request stores, so either both are there or neither is.
 """
 
 import asyncio
@@ -28,12 +30,17 @@ _TTL = 86400.0
 _POLL = 0.1
 
 Result = Mapping[str, Any]
-"""`body`, the JSON that was sent; `chunks`, a chat's stream; or `response`, a stored one's id and version."""
+"""What a repeat is answered with. It has one of these keys:
+
+    body        the JSON that was sent
+    chunks      the chunks of a streamed chat completion
+    response    the id and version of a stored response
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """The right to carry out the request. Its holder gives up the `lease` afterwards."""
+    """The right to carry out the request under its key. The caller must give up the `lease` afterwards."""
 
     folder: str
     lease: Lease
@@ -42,6 +49,7 @@ class Claim:
     _ttl: float
 
     async def recording(self, result: Result, outdated: bool) -> Write:
+        """The write that records `result`, to be joined to the write of what the request stores."""
         place = self.folder, "request"
         if outdated and await self._store.read([place]) != [None]:
             raise Refusal(
@@ -62,7 +70,10 @@ class Repeats:
         self._settings = settings
 
     async def claim(self, owner: str, key: str, request: bytes) -> Claim | Result:
-        """The first one's result, or the right to be the first. Waits while the first is still running."""
+        """The result of the first request with this key, or a `Claim` if there has been none.
+
+        If the first request is still running, this waits for it.
+        """
         folder = folder_of("repeat", owner, key)
         lease = Lease(self._store, folder, self._settings.lock_time)
         while (result := await self._result(folder, request)) is None:
@@ -70,7 +81,7 @@ class Repeats:
                 await asyncio.sleep(_POLL)
                 continue
             try:
-                result = await self._result(folder, request)  # The first may have ended just now.
+                result = await self._result(folder, request)  # The first request may have ended just now.
             except BaseException:
                 await lease.give_up()
                 raise

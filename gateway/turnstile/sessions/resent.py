@@ -1,7 +1,7 @@
-"""Telling which of a request's items the stored history has already.
+"""Finding the items of a request that its stored history already has.
 
 Clients often send a stored call again along with its result. Vercel's AI SDK sends the question and the
-earlier results again with each step. In the prompt, each must stand once.
+earlier results again with each step. The prompt must hold each of them only once.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,13 +27,18 @@ def without_repeats(given: Sequence[Item], history: Sequence[Item]) -> list[Item
 
 
 def _unless_edited(item: Item, stored: Item | None) -> Item | None:
-    """A client may write a call's arguments anew, or leave out a thought's text, and mean no edit."""
+    """The `stored` item with the same id as `item`, unless the client has edited it.
+
+    Only a message's text is compared. A client may serialize a call's arguments differently, or leave out a
+    thought's text, without meaning to edit it.
+    """
     if stored is None or stored["type"] != (item.get("type") or "message"):
         return None
     return stored if stored["type"] != "message" or text_of(stored) == text_of(item) else None
 
 
 def _declared_again(given: Sequence[Item], history: Sequence[Item]) -> Iterable[tuple[int, Item]]:
+    """Each `additional_tools` item that only repeats the latest declaration, by its index in `given`."""
     latest = next((item for item in reversed(history) if item["type"] == "additional_tools"), None)
     for index, item in enumerate(given):
         if latest and item.get("type") == "additional_tools":
@@ -45,7 +50,11 @@ def _declared_again(given: Sequence[Item], history: Sequence[Item]) -> Iterable[
 def _steps_again(
     given: Sequence[Item], history: Sequence[Item], by_id: Sequence[Item | None]
 ) -> Iterable[tuple[int, Item]]:
-    """Some clients number their calls afresh in each reply, so a `call_id` names only a call that waits."""
+    """The repeated calls and results, and the messages resent with them, each by its index in `given`.
+
+    Some clients number their calls afresh in each reply, so a `call_id` is not unique in a history. It is
+    therefore matched only with a call that is still waiting for its result.
+    """
     waiting, (question, steps) = _waiting_calls(history), _last_turn(history)
     places = {id(item): place for place, item in enumerate(history)}
     results = {item.get("call_id"): item for item in steps if item["type"] in RESULTS}
@@ -60,7 +69,9 @@ def _steps_again(
                     results[call_id] = result
         elif item.get("type") in RESULTS:
             result, call = results.pop(call_id, None), waiting.pop(call_id, None)
-            if call:  # Between a call and its result, the same question again is no new one.
+            if call:
+                # A new question cannot come between a call and its result, so the same question before this
+                # result is a repeat.
                 yield from _same_messages(given[:index], question)
                 question = ()
             elif result and result.get("output") == item.get("output"):
@@ -78,7 +89,7 @@ def _waiting_calls(history: Iterable[Item]) -> dict[str | None, Item]:
 
 
 def _last_turn(history: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item]]:
-    """The messages that opened it, and the replies and results since."""
+    """The messages that opened the history's last turn, and the replies and results that followed them."""
 
     def is_step(item: Item) -> bool:
         return is_reply(item) or item["type"] in RESULTS
@@ -109,7 +120,7 @@ def _result_of(call: Item, later: Iterable[Item]) -> Item | None:
 def _back_through_a_reply(
     given: Sequence[Item], index: int, history: Sequence[Item], place: int
 ) -> Iterable[tuple[int, Item]]:
-    """The text and the thought that come with a repeated call are repeats too, if its reply had the same."""
+    """The text and thoughts just before a repeated call, where the call's stored reply has the same ones."""
     stored = {}
     while (place := place - 1) >= 0 and is_reply(history[place]):
         stored[history[place]["type"], text_of(history[place]).strip()] = history[place]

@@ -1,17 +1,20 @@
-"""Stored responses. Each is one folder:
+"""Stored responses. Each is one folder, `response:HASH`:
 
     response   the API object
-    link       which turns came before it
-    turn       its input and output items
-    note:V     with `ids:V`, its note
-    family     the folder of its family
-    prompt     where in that folder its `input_messages` are, if they spell out earlier turns
-    events:N   the Nth batch of its events, compressed, if it ran in the background
+    link       a `Link`: which turns came before it, and its version, V
+    turn       its input and output items (see `entries`)
+    note:V     its note, if it has one (see `notebook`)
+    ids:V      the note's token ids, unless its conversation or its family has them (see `commit`)
+    family     the name of its family's folder (see `families`)
+    prompt     the place of its `input_messages` in that folder, if they contain earlier turns
+    events:N   the Nth batch of its events, if it ran in the background (see `events`)
+    gap        its former link, once it has been deleted; only `family` and `owner` stay with it
     owner
 
-A caller may choose a response's id and use it twice, so links also name a version, V. A link holds the
-nearest ancestors, not only the parent, so that a long chain takes few reads. A deleted response leaves its
-link behind, as `gap`, so that its chain holds together however many are deleted.
+A caller may choose a response's id and use it twice, so each response also has a random *version*, and a link
+names both the folder and the version of an ancestor. A link lists the nearest ancestors, not only the parent,
+so that a long chain takes few reads. Because a deleted response leaves its link behind as `gap`, a chain can
+be followed however many of its responses are deleted.
 """
 
 import asyncio
@@ -38,7 +41,8 @@ from turnstile.settings import Settings
 
 _ANCESTORS = 32
 _GRACE_TRIES, _GRACE_PAUSE = 8, 0.25
-"""After an outage, a running response's process needs a moment to take its lease back."""
+"""How long `get` waits before it calls a response failed: after an outage, a lease takes a moment to return.
+"""
 
 RUNNING = ("queued", "in_progress")
 
@@ -73,11 +77,15 @@ class Responses:
         return folder_of("response", owner, response_id)
 
     def lease(self, folder: str, label: bytes | None = None) -> Lease:
-        """Held while a response runs, if it is in the background or would be kept after a hang-up."""
+        """The lease that a running response holds, if it is in the background or is kept after a hang-up."""
         return Lease(self._store, folder, self._settings.lock_time, label=label)
 
     async def _read(self, folder: str, names: Sequence[str], *others: Place) -> list[bytes | None]:
-        """The first name is one that every response has. If that is missing, it may be about to be kept."""
+        """Read these `names` in a response's folder, and any `others`.
+
+        The first name must be one that every response has. If it is missing, the client may have just hung up
+        on a turn that will be kept, so this waits for that turn and reads again.
+        """
         places = [*((folder, name) for name in names), *others]
         values = await self._store.read(places)
         if values[0] is None:
@@ -92,14 +100,21 @@ class Responses:
         return Change(folder, clear=True, put=put, ttl=self._settings.store_ttl)
 
     async def replacing(self, folder: str, outdated: bool) -> Write:
-        """What a new response needs besides its `change`: it deletes any earlier one with its id."""
+        """What to write with a new response's `change`, in case it replaces an earlier one with the same id.
+
+        Replacing that response deletes it, so its family's folder is cleared as well.
+        """
         link, family = (
             await self._store.read([(folder, "link"), (folder, "family")]) if outdated else (None, None)
         )
         return Write([Change(family.decode(), clear=True)] if family else [], {(folder, "link"): link})
 
     async def get(self, owner: str, response_id: str, version: str | None = None) -> dict[str, Any]:
-        """One whose process has died is stored as failed here, so that it cannot turn out otherwise later."""
+        """The stored API object. With a `version`, any other version is not found.
+
+        If it is marked as running but nobody holds its lease, its process has died. It is then stored as
+        failed, so that no later read can give a different result.
+        """
         folder = self.folder(owner, response_id)
         lease = self.lease(folder)
         for tries_left in reversed(range(_GRACE_TRIES)):
@@ -123,12 +138,12 @@ class Responses:
         return response
 
     async def poll(self, owner: str, response_id: str, version: str | None = None) -> dict[str, Any]:
-        """As `get`, but a background response that has not been committed has its output so far."""
+        """Like `get`, but a background response that is running or has failed includes its output so far."""
         response = await self.get(owner, response_id, version)
         if response["status"] not in (*RUNNING, "failed"):
             return response
         cursor = await self.cursor(owner, response_id, version)
-        key = "progress", cursor.version  # So that each poll reads only what is new.
+        key = "progress", cursor.version  # Cache the cursor, so that each poll reads only new events.
         cursor = self._cache.get(key, cursor).copy()
         await cursor.read(self._store)
         while cursor.is_behind:
@@ -138,7 +153,7 @@ class Responses:
         return {**response, "output": cursor.progress.output(status)}
 
     async def cursor(self, owner: str, response_id: str, version: str | None = None) -> Cursor:
-        """At the start of a background response's events."""
+        """A cursor at the start of a background response's events."""
         folder = self.folder(owner, response_id)
         if version is None:
             (link,) = await self._store.read([(folder, "link")])
@@ -155,7 +170,7 @@ class Responses:
         return Entry.decode(turn, None).items[: Link(**decode(link)).inputs]
 
     async def delete(self, owner: str, response_id: str) -> None:
-        """Later responses of its chain go on without it."""
+        """Delete a response. The later responses of its chain go on without it."""
         folder = self.folder(owner, response_id)
 
         async def plan(outdated: bool) -> Write:
@@ -187,7 +202,7 @@ class Responses:
             raise Refusal("That response has not finished, so nothing can follow it.", field)
         last = Link(**decode(stored))
         lineage = await self._families.lineage(owner, folder, last, family.decode() if family else None)
-        # Deleted ones stay in, so that whoever follows the chain comes by their gaps, and renews them.
+        # Deleted ancestors stay in the link, so that following the chain visits and renews their gaps.
         link = Link([(folder, last.version), *last.ancestors][:_ANCESTORS], last.conversation)
         entries, folders = await self._lines.of(lineage, last.version)
         return Chain(entries, folders, link, lineage.family, lineage.edition)

@@ -1,4 +1,7 @@
-"""Asking whether the store takes writes, before a reply is generated that could not be stored."""
+"""Checking that the store accepts writes, so that no reply is generated only to be refused at its commit.
+
+The check writes one value to the folder `probe`, which expires after a second.
+"""
 
 import asyncio
 import random
@@ -13,12 +16,12 @@ _LARGE = 2**18
 class Room:
     def __init__(self, store: Store) -> None:
         self.in_doubt = False
-        """Set when a commit found the store full. A small write may still fit, so the probe is then large."""
+        """Set when a commit found the store full. A small write may still fit, so the next probe is large."""
         self._store = store
         self._probe: asyncio.Task[Unavailable | None] | None = None
 
     async def check(self) -> None:
-        """Raises `Unavailable`. Requests that arrive together share one probe."""
+        """Raise `Unavailable` if a write fails. Requests that arrive together share one probe."""
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._write())
         if error := await asyncio.shield(self._probe):
@@ -35,7 +38,7 @@ class Room:
 
 
 async def try_store(url: str) -> None:
-    """Raises `StartError` if a server could never use the store, which takes the right to write."""
+    """Raise `StartError` if a server could never use the store, for instance if its user may not write."""
     store = await open_store(url)
     try:
         await Room(store).check()

@@ -1,9 +1,10 @@
-"""A thought as `encrypted_content`, for a client that keeps it and sends it back.
+"""Encrypting a thought as `encrypted_content`, for a client that keeps it and sends it back.
 
-The key is the operator's, or else a random one that the replicas share through the store:
+To *seal* is to encrypt, and to *open* is to decrypt. The keys are the operator's `encryption_keys`. Without
+those, the replicas share a random key through the store:
 
-    sealing    key      the one that seals
-               key:N    each that opens. `turnstile store copy` adds those of another store.
+    sealing    key           the key that seals
+               key:RANDOM    each key that opens; `turnstile store copy` adds those of the source store
 """
 
 import asyncio
@@ -21,12 +22,12 @@ from turnstile.sessions.stores import Change, Store
 
 _FOLDER = "sealing"
 _TTL = 20 * 365 * 86400.0
-"""A client may keep a thought for as long as it likes."""
+"""Twenty years, because a client may keep a sealed thought for as long as it likes."""
 _RETRY, _REFRESH = 1.0, 60.0
 
 
 class Seal:
-    """The first of the keys seals, and any of them opens."""
+    """Seals and opens one owner's thoughts. The first of the keys seals, and any of them opens."""
 
     def __init__(self, keys: Sequence[bytes], owner: str) -> None:
         self._fernet = MultiFernet([Fernet(urlsafe_b64encode(hashlib.sha256(key).digest())) for key in keys])
@@ -36,7 +37,7 @@ class Seal:
         return self._fernet.encrypt(encode([self._owner, thought])).decode()
 
     def opened(self, sealed: str) -> str | None:
-        """None unless it was sealed with one of the keys, for this owner."""
+        """The thought, or None unless it was sealed with one of the keys and for this owner."""
         with suppress(InvalidToken, ValueError):
             owner, thought = decode(self._fernet.decrypt(sealed))
             return str(thought) if owner == self._owner else None
@@ -44,12 +45,15 @@ class Seal:
 
 
 class Keys:
-    """No request waits for the store on their account, and a key that is known outlasts an outage."""
+    """The keys that this process knows.
+
+    They are kept in memory, so no request waits for the store to get them, and they outlast an outage.
+    """
 
     def __init__(self, given: Sequence[str]) -> None:
         self._keys = [key.encode() for key in given]
         self._is_due = False
-        """Whether the store is to give a key, and has not yet."""
+        """Whether we have no key yet because the store, which is to provide it, could not be reached."""
 
     def seal_for(self, owner: str) -> Seal | None:
         return Seal(self._keys, owner) if self._keys else None
@@ -61,7 +65,10 @@ class Keys:
         return seal.opened(sealed) if seal else None
 
     async def read(self, store: Store) -> None:
-        """The first replica makes the key. If the store has lost it, one that knows it puts it back."""
+        """Read the keys from the store. If it has none, write the keys that we know, or else a new one.
+
+        So the first replica creates the key, and any running replica restores it if the store has lost it.
+        """
         self._is_due = not self._keys
         with suppress(Unavailable):
             while "key" not in (held := await store.read_folder(_FOLDER)):

@@ -1,8 +1,14 @@
-"""A turn's ids, stored as what they add to an earlier turn's. So each turn writes only itself.
+"""A turn's token ids, stored as their difference from an earlier turn's, so that a turn writes little.
 
-Most often the new ids begin with the old ones, and a segment holds the rest. If the prompt was built afresh,
-say because its instructions hold a clock, it still repeats long runs of the old ids. Its segment is then a
-*patch*, which names those runs.
+That difference is a *segment*, and the earlier turn's segment is its *parent*. Most often the new ids begin
+with the old ones, and the segment holds the rest. If the prompt was tokenized afresh, say because its
+instructions hold a clock, it still repeats long runs of the old ids. Its segment is then a *patch*, which
+refers to those runs.
+
+A stored segment is one line of JSON, followed by its own ids as little-endian 32-bit integers. The line is:
+
+    [PARENT, INHERITED]                 PARENT is `[folder, name]`, or null if there is none
+    [["patch", "", PARENT, RUNS], 0]    for a patch
 """
 
 import struct
@@ -17,7 +23,10 @@ _BLOCK = 16
 """The shortest run that a patch looks for, in ids."""
 
 _NOWHERE = ("patch", "")
-"""Stands before a patch's parent. A release that knows no patches looks there, and so falls back."""
+"""A place that never exists, written before a patch's real parent.
+
+The first release knows no patches. It takes this for the parent, finds nothing there, and falls back.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +36,11 @@ class Segment:
     """How many of the parent's ids come before `ids`."""
     ids: Sequence[int]
     runs: Sequence[Sequence[int]] = ()
-    """Of a patch, for each run: how many more of `ids` come first, its start in the parent, its length."""
+    """A patch's runs. Each is: how many more of `ids` go before it, its start in the parent, its length."""
 
     @classmethod
     def patch(cls, parent: Place, old: "array[int]", new: "array[int]") -> "Segment":
-        """As rsync does it: look up each stretch of `new` among the blocks of `old`."""
+        """Express `new` as a patch against `old`, as rsync does: look up each window among `old`'s blocks."""
         starts = reversed(range(0, len(old) - _BLOCK + 1, _BLOCK))
         blocks = {old[start : start + _BLOCK].tobytes(): start for start in starts}
         own, runs, at, done = array("I"), [], 0, 0
@@ -47,7 +56,7 @@ class Segment:
         return cls(parent if runs else None, 0, own + new[done:], runs)
 
     def after(self, ids: "array[int]") -> "array[int]":
-        """The turn's ids, given its parent's, which this may change."""
+        """The turn's whole ids, given its parent's whole `ids`. This may modify that array."""
         own = array("I", self.ids)
         if not self.runs:
             ids[self.inherited :] = own

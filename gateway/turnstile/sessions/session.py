@@ -35,7 +35,7 @@ class Storage:
     read_only: bool = False
     """Whether the turn reads its history, but locks nothing and adds nothing to it."""
     private: bool = False
-    """Whether it said `store: false`, so that not even a note of it may be written."""
+    """Whether the request said `store: false`, so that not even a note of it may be written."""
     keep: bool = False
     """Whether the turn is stored, as far as it got, if its client hangs up."""
 
@@ -48,14 +48,18 @@ class Storage:
 
 
 class Session:
-    """`open`, `take`, perhaps `commit`, and always `close`. Until `commit`, no history has changed."""
+    """One turn's use of the store.
+
+    Call `open` and then `take`, `commit` if the turn is to be stored, and always `close`. No history changes
+    before `commit`.
+    """
 
     def __init__(self, sessions: Sessions, owner: str, storage: Storage, claim: Claim | None = None) -> None:
         self.storage = storage
         self.claim = claim
         self.history: list[Item] = []
         self.continuation: Continuation | None = None
-        """The cut reply that this turn goes on with."""
+        """The cut reply that this turn continues."""
         self.notebook = sessions.notebook(owner=owner)
         self._sessions = sessions
         self._past = Past(sessions, owner, self.notebook)
@@ -63,15 +67,15 @@ class Session:
         self._continues = False
         self._background: Background | None = None
         self._leases: list[Lease] = []
-        """Those that the commit gives up."""
+        """The leases that the commit gives up."""
         self._reservation: Lease | None = None
         self.lock: Lease | None = None
-        """On its conversation."""
+        """The lock on the turn's conversation."""
 
     async def open(self) -> None:
-        """A store that could not take the turn refuses it here, and not after the reply."""
+        """Lock and load the history. If the store cannot take writes, fail now and not after the reply."""
         sessions, storage, owner = self._sessions, self.storage, self._past.owner
-        # Taking a lock is a write, so it serves as the probe.
+        # A turn on a conversation normally needs no probe, because taking its lock is a write.
         if storage.writes and (sessions.room.in_doubt or not storage.conversation):
             await sessions.room.check()
         if storage.conversation:
@@ -97,9 +101,10 @@ class Session:
         self._inputs, self._continues = inputs, continues
 
     def resume(self, *, from_text: bool) -> None:
-        """Take a cut reply off the end of the history, to go on with it.
+        """Take a cut reply off the end of the history, and make it this turn's `continuation`.
 
-        Unless that can be done `from_text`, it is left to the template. An empty one is begun afresh.
+        That needs the reply's stored text, and a model that can continue `from_text`. Otherwise the reply
+        stays in the history for the template to leave open, unless it is empty: an empty one is begun afresh.
         """
         cut = self._past.entries[-1].cut if self._past.entries else None
         written, count = cut if cut and from_text else ((), empty_reply(self.history))
@@ -108,13 +113,14 @@ class Session:
             del self.history[-count:]
 
     async def reserve(self, response_id: str) -> None:
-        """Have whoever asks for the response just after a hang-up wait until it is kept."""
+        """Take the response's lease, so that a read just after a hang-up waits until it is stored."""
         if self.storage.keep and self.storage.store and not self.storage.background:
             responses = self._sessions.responses
             self._reservation = responses.lease(responses.folder(self._past.owner, response_id), KEPT)
             await self._reservation.take()
 
     async def tell_of_hang_up(self) -> None:
+        """Tell the requests that wait for this turn that its client has hung up (see `hangups`)."""
         for lease in filter(None, (self.lock, self._reservation)):
             await lease.relabel(HUNG_UP)
 
@@ -125,17 +131,17 @@ class Session:
         await self._background.announce(self.claim)
 
     def log(self) -> EventLog:
-        """For the events of a response that has been announced."""
+        """Open the log for the events of a response that has been announced."""
         assert self._background is not None
         return self._background.log()
 
     async def fail(self, response: Mapping[str, Any]) -> None:
-        """Let whoever polls an announced response learn why it failed."""
+        """Store an announced response as failed, so that a client which polls it learns the cause."""
         if self._background:
             await self._background.fail(response)
 
     async def discard(self, response_id: str) -> None:
-        """Let the client go on with a chat in which it has seen some of this response."""
+        """Mark a response as discarded, so that later references to its items get no 404 (see `discards`)."""
         if self.storage.store and not (self.storage.conversation or self._background):
             sessions = self._sessions
             await mark_discarded(sessions.store, self._past.owner, response_id, sessions.settings.store_ttl)
@@ -150,14 +156,16 @@ class Session:
     ) -> None:
         """Store the whole turn in one write.
 
-        `cut` is what the model wrote, if that was cut. With a `continuation`, `outputs` are the whole reply.
-        `result` is what a repeat of a chat gets.
+        If the reply was cut, `cut` is what the model wrote. If the turn is a `continuation`, `outputs` must
+        be the whole reply. `result` is what to answer if a chat completion is repeated with its
+        `Idempotency-Key`.
         """
         earlier, stored = self.continuation, response if self.storage.store else None
         if not (stored or self._past.lock):
             return
         added, replaces = earlier.stored(outputs) if earlier else (self._joining(outputs), ())
-        # A reply that went on from its caller's opening words did not follow a generation prompt.
+        # If the caller supplied the reply's opening words, the model's text did not directly follow a
+        # generation prompt. Such a reply cannot be continued from that text, so the text is not stored.
         resumable = None if cut is None or (self._continues and not earlier) else (cut, len(outputs))
         entry = partial(Entry.encode, [*self._inputs, *added], cut=resumable, replaces=replaces)
         result = (
@@ -178,6 +186,7 @@ class Session:
                 lease.forget()
 
     def _joining(self, outputs: Sequence[Item]) -> Sequence[Item]:
+        """Give a reply the id of the assistant's message that it extends, so that the two read as one."""
         last = (self._inputs or self.history or [{}])[-1]
         if self._continues and last.get("role") == "assistant" and outputs[0]["type"] == "message":
             return [{**outputs[0], "id": last["id"]}, *outputs[1:]]

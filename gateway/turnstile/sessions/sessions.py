@@ -16,7 +16,8 @@ from turnstile.settings import Settings
 
 class Sessions:
     def __init__(self, store: Store, settings: Settings) -> None:
-        # A note that is only in memory cannot be read again, so nothing else may crowd it out.
+        # The notes of `store: false` requests exist only in memory. They get a cache of their own, so that
+        # values which could be read again do not evict them.
         self._unstored = Cache(settings.store_cache_size // 4)
         self._cache = Cache(settings.store_cache_size - settings.store_cache_size // 4)
         self.store = store
@@ -41,7 +42,7 @@ class Sessions:
         owner: str = "",
         private: bool = False,
     ) -> Notebook:
-        """The notes of these stored turns or, without any, of transcripts that clients resend."""
+        """A notebook for these stored `entries` or, if that is None, for a resent transcript."""
         known = None if entries is None else {entry.note.key: entry.note for entry in entries if entry.note}
         return Notebook(
             self.store,

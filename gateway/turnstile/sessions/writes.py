@@ -1,8 +1,15 @@
-"""Making a write exactly once, on a store that may fail, or answer late or never.
+"""Making a write exactly once, on a store that may fail, answer late, or never answer.
 
-A write that got no answer is settled by reading its *witness*, a value that only it could have left. If that
-is not there, the write may still be on its way. So every write expects a *fence* of its own to be absent.
-Once we have put up the fence and the witness is still not there, the write can never land, so we try again.
+A write that got no answer is *in doubt*: it may have been applied, and sending it again could apply it twice.
+Two devices settle the doubt:
+
+- The write's *witness* is a value that only this write could have left. If the store has it, we are done.
+- If the witness is not there, the write may still be on its way. So every write has a *fence*, a random place
+  that it expects to be empty. Once we have put a value there, the write can no longer be applied.
+
+After writing the fence we read the witness again. If it is still missing, it is safe to try again.
+
+    fence_ID    up    an empty value, which expires after an hour
 """
 
 import asyncio
@@ -17,7 +24,7 @@ from turnstile.sessions.stores import Change, Place, Store
 Values = Mapping[Place, bytes | None]
 
 EDIT_TIME = 4.0
-"""How long to go on settling a write that holds no reply, and so is cheap for its client to send again."""
+"""The seconds for which to keep settling a write that holds no reply, and so is cheap to send again."""
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 _FENCE_TTL = 3600
@@ -30,14 +37,16 @@ class Overtaken(Unavailable):
 
 @dataclass(frozen=True, slots=True)
 class Write:
+    """Changes to apply together if the store holds the values in `expect`, and their witness."""
+
     changes: Sequence[Change] = ()
     expect: Values = field(default_factory=dict)
     witness: Values = field(default_factory=dict)
     keyed: bool = False
-    """Whether it records an `Idempotency-Key`, which makes its request safe to resend in any case."""
+    """Whether it records an `Idempotency-Key`. If so, the request is safe to resend even while in doubt."""
 
     def __add__(self, other: "Write") -> "Write":
-        """Both as one. The first witness serves for all."""
+        """Combine two writes. They are applied together, so the first witness is enough for both."""
         return Write(
             [*self.changes, *other.changes],
             {**self.expect, **other.expect},
@@ -47,13 +56,18 @@ class Write:
 
 
 Plan = Callable[[bool], Awaitable[Write]]
-"""Draws up a write. Given true, the last one's expectations did not hold, so it must look at the store."""
+"""Builds the write to try. Its argument is called `outdated` throughout this package.
+
+It is False at first, and the plan may then rely on what it has already read. It is True once a write's
+expectations have failed, and the plan must then read the store again.
+"""
 
 
 async def settle(store: Store, plan: Plan, seconds: float = EDIT_TIME, *, insist: bool = False) -> None:
-    """Returns once the write has landed. Of what it raises, only `OutcomeUnknown` forbids a resend.
+    """Make the write that `plan` builds, and return once it has been applied.
 
-    After a failure it goes on for `seconds`, if the write is in doubt or the caller `insist`s.
+    After a failure, this keeps trying for `seconds` if the write is in doubt or if `insist` is set. It raises
+    `OutcomeUnknown` if resending the request could store it twice. After any other error, a resend is safe.
     """
     loop = asyncio.get_running_loop()
     in_doubt: tuple[Write, Place] | None = None
@@ -84,7 +98,7 @@ async def settle(store: Store, plan: Plan, seconds: float = EDIT_TIME, *, insist
 
 
 async def _has_landed(store: Store, write: Write, fence: Place) -> bool:
-    """If not, it never will."""
+    """Whether the write was applied. If it was not, this has written its fence, so it never will be."""
     places, values = list(write.witness), list(write.witness.values())
     if await store.read(places) == values:
         return True

@@ -11,10 +11,10 @@ __all__ = ["Change", "Place", "Store", "open_store"]
 
 
 async def open_store(url: str, timeout: float = TIMEOUT, *, create: bool = True) -> Store:  # noqa: ASYNC109
-    """Raises `StartError` if the store can never work; one that is merely down may yet come up.
+    """Open the store at `url`. Raises `StartError` if it can never work, but not if it is merely down.
 
-    It counts as down once it has been silent for `timeout` seconds. Without `create`, PostgreSQL must have
-    our tables already.
+    A store counts as down once it has not answered for `timeout` seconds. If `create` is False, a PostgreSQL
+    database must already have our tables.
     """
     store: Store
     if url.startswith("sqlite:///"):

@@ -17,7 +17,7 @@ TIMEOUT = 2.0
 """Seconds after which a store that does not answer counts as down."""
 
 SLACK = 1.01
-"""A folder lives this much longer than asked, so that most renewals find nothing to write."""
+"""A folder's life is multiplied by this, so that a renewal soon afterwards has nothing to write."""
 
 PAGE = 1000
 """About how many folders a page of a scan holds."""
@@ -28,7 +28,10 @@ Place = tuple[str, str]
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """What to do to one folder, in the order of the fields. With only a `ttl`, it renews one that exists."""
+    """What to do to one folder: `clear` it, then `remove` names, then `put` values, then renew it.
+
+    A change with only a `ttl` renews the folder if it exists, and does not create it.
+    """
 
     folder: str
     clear: bool = False
@@ -52,16 +55,16 @@ def needs_room(changes: Sequence[Change]) -> bool:
 @dataclass(frozen=True, slots=True)
 class Usage:
     size: int
-    """0 if the store's user may not ask."""
+    """The store's size in bytes, or 0 if the store's user is not allowed to ask."""
     capacity: int | None
-    """The size at which the store is full, if it can tell. Both are in bytes."""
+    """The size in bytes at which the store is full, or None if that is unknown."""
 
 
 class Store(Protocol):
     """Reads and writes raise `Unavailable` while the store is down, and work again once it is back."""
 
     location: str
-    """Where it is, fit for a log: without a password."""
+    """The store's address without any password, so that it can be logged."""
 
     async def open(self) -> None: ...
 
@@ -74,13 +77,14 @@ class Store(Protocol):
     ) -> bool:
         """Apply all the changes if each place in `expect` holds that value, and otherwise none.
 
-        Of its errors, only `Unsettled` leaves it open whether the changes were made.
+        Returns whether they were applied. An expected value of None means that the place must be empty. After
+        `Unsettled`, the changes may or may not have been applied. After any other error, they were not.
         """
 
     def scan(self, prefix: str = "") -> AsyncIterator[dict[str, float]]:
-        """The folders whose names begin so, a page at a time, each with the seconds that it has left.
+        """The folders whose names begin with `prefix`, a page at a time, each with the seconds it has left.
 
-        A folder that exists throughout comes at least once.
+        A folder that exists for the whole scan is given at least once.
         """
 
     async def usage(self) -> Usage: ...
@@ -109,7 +113,7 @@ class Health:
 
 
 def described(error: BaseException) -> str:
-    """The store's own words, on one line. A driver's `repr` may leave them out."""
+    """The error's message on one line. A driver's `repr` may leave the message out."""
     return " ".join(str(error).split()).rstrip(".") or "it does not answer"
 
 
@@ -126,7 +130,7 @@ def check_format(found: int, location: str) -> None:
 
 
 def unreadable() -> StartError:
-    """Gives no detail, because what could not be read may be part of a password."""
+    """The error for a URL that cannot be parsed. It quotes nothing, as any part may belong to a password."""
     return StartError(
         "The setting store is wrong: its host, port or options cannot be read. "
         "Any / ? or # in its password must be percent-encoded."

@@ -1,13 +1,16 @@
 """What every store does around a call: queueing it, timing it, and telling a slow server from a dead store.
 
-A server with a thousand streams can take a second to go once around its event loop, and a call may wait
-behind a thousand others for a connection. Neither is the store's fault, so neither counts against it:
+A server with a thousand streams can take a second for one iteration of its event loop, and a call may wait
+behind a thousand others for a connection. Neither delay is the store's fault, so neither counts towards the
+timeout:
 
-- A call's time begins when it has a connection.
-- Time is counted in ticks, each of which takes at least one turn of the loop.
-- While the store answers other calls, a slow one is given a few times as long.
+- A call's timeout starts when the call leaves the queue for a connection.
+- Time is counted in short ticks. A tick takes at least one iteration of the loop, so the count slows down
+  when the loop lags.
+- While the store is answering other calls, a slow call gets up to `_MOST_TIMEOUTS` times the timeout.
 
-When the store does fall silent, the calls that are waiting for a connection fail at once.
+When a call does time out, the calls that were queued behind it fail at once, unless the store has answered
+since.
 """
 
 import asyncio
@@ -41,27 +44,31 @@ _urgent = ContextVar("turnstile_urgent", default=False)
 
 
 class Fault(Enum):
+    """What a driver's error means for the call that met it."""
+
     FULL = auto()
-    """The store refused a write for want of room."""
+    """The store refused a write because it has no room."""
     FORBIDDEN = auto()
-    """The same, for want of a right."""
+    """The store refused the call because its user lacks a permission."""
     REFUSED = auto()
     """The store answered with some other error, and changed nothing."""
     STALE = auto()
-    """The same, but another try may work at once: the connection led to a former primary, for instance."""
+    """Nothing was changed, and a new connection may work at once: this one led to a former primary, say."""
     BROKEN = auto()
     """The connection failed."""
 
 
 @dataclass(slots=True)
 class Call:
+    """One attempt at a call to the store."""
+
     sent: bool = False
-    """A write sets this once it has its connection. From then on it may be made and not answered."""
+    """A write sets this just before it is sent. If it fails after that, it may still have been applied."""
 
 
 @contextmanager
 def ahead_of_the_queue() -> Iterator[None]:
-    """For the few calls of a process that may not wait behind its requests, such as renewing its leases."""
+    """Let the calls in this block skip the queue. For the few that cannot wait, such as lease renewals."""
     token = _urgent.set(True)
     try:
         yield
@@ -77,7 +84,10 @@ class Guard:
         timeout: float | None,
         fault_of: Callable[[Exception], Fault | None],
     ) -> None:
-        """`fault_of` reads the driver's errors: None for a bug. With no `timeout`, the driver keeps time."""
+        """`fault_of` classifies the driver's errors, and returns None for one that is a bug of ours.
+
+        If `timeout` is None, the driver must time its own calls.
+        """
         self._location = location
         self._connections = asyncio.Semaphore(connections)
         self._timeout = timeout
@@ -86,7 +96,7 @@ class Guard:
         self._answered = self._silent = self._logged_full = -math.inf
 
     async def run(self, operation: Literal["read", "write"], work: Callable[[Call], Awaitable[T]]) -> T:
-        """Raises only `Unavailable` and its kinds. `work` is tried again where that is safe and may help."""
+        """Run `work`, and retry it where that is safe and may help. A store's error becomes `Unavailable`."""
         asked = time.monotonic()
         with metrics.store_latency.labels(operation).time():
             async with nullcontext() if _urgent.get() else self._connections:
@@ -120,6 +130,10 @@ class Guard:
 
     @asynccontextmanager
     async def _patience(self) -> AsyncIterator[None]:
+        """Raise `TimeoutError` in the block once its time is up, as the module's header counts time.
+
+        The time is extended if the store answered any call during the second half of it.
+        """
         if self._timeout is None:
             yield
             return

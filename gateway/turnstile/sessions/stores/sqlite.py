@@ -1,7 +1,7 @@
 """The embedded store. Every process on the machine may share its file.
 
-Each statement lets go of the GIL, and on a busy server waits milliseconds to get it back. So a write uses
-few statements, however many folders it renews.
+Each statement releases the GIL, and on a busy server it takes milliseconds to get the GIL back. So a write
+uses few statements, however many folders it renews.
 """
 
 import asyncio
@@ -39,10 +39,10 @@ T = TypeVar("T")
 _SWEEP_EVERY = 60.0
 _SWEEP_BATCH = 64
 _QUEUED = 16
-"""How many calls may wait at a thread, which so has work while the event loop is elsewhere."""
+"""How many calls may be queued at a connection's thread, so that it has work while the event loop is busy."""
 _RESERVE = 16 * 2**20
 _ROOM_TO_OPEN = 2**16
-"""Even a read needs the WAL's index, which is a file."""
+"""The free bytes needed to open the store. Even a read needs the WAL's index, which is a file."""
 
 _TABLES = f"""
 BEGIN IMMEDIATE;
@@ -82,7 +82,9 @@ class _Connection:
         return await self._guard.run(self._operation, on_the_thread)
 
     def _run(self, work: Callable[[sqlite3.Connection], T], asked: float) -> T:
-        if asked < self._locked_at:  # Or each in the queue would wait its own full time.
+        if asked < self._locked_at:
+            # An earlier call timed out on the lock while this one was queued. Fail at once, or each queued
+            # call would wait out a whole timeout in turn.
             raise TimeoutError("the database is locked")
         if self._db is None:
             self._db = sqlite3.connect(self._path, timeout=self._timeout / 2, isolation_level=None)
@@ -96,7 +98,8 @@ class _Connection:
             except sqlite3.OperationalError as error:
                 if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
                     raise
-                # SQLite's lock is not fair. While other processes are committing, this is only load.
+                # SQLite's lock is not fair, so under load a call can miss it many times. Give up only if no
+                # other process has committed since the last try.
                 if seen == (seen := self._db.execute("PRAGMA data_version").fetchone()):
                     self._locked_at = time.monotonic()
                     raise TimeoutError("the database is locked") from error
@@ -111,9 +114,10 @@ class _Connection:
 
 
 class _Reserve:
-    """Disk space, held by a file beside the store. A delete writes to the WAL, so it needs room too.
+    """Disk space that is set aside, in a file beside the store, so that deletes work on a full disk.
 
-    Every process shares the file, so one that starts on a full disk can delete as well.
+    A delete writes to the WAL, so it needs room too. All processes share the file, so even one that starts on
+    a full disk can delete.
     """
 
     def __init__(self, store: Path) -> None:
@@ -121,7 +125,7 @@ class _Reserve:
         self._size = min(_RESERVE, shutil.disk_usage(store.parent).total // 8)
 
     def hold(self) -> None:
-        """Raises `OSError` if the disk is full, or would be with the reserve held."""
+        """Allocate the reserve if it is missing. Raises `OSError` if the disk is nearly full, or would be."""
         file = os.open(self._file, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             missing = max(self._size - os.fstat(file).st_size, 0)
@@ -136,7 +140,10 @@ class _Reserve:
         self._file.unlink(missing_ok=True)
 
     def close(self) -> None:
-        """It stays only if the next process could not make it again. One that still runs will do so."""
+        """Delete the file, unless the disk is too full for the next process to create it again.
+
+        A process that is still running creates it again at its next write of new data.
+        """
         with suppress(OSError):
             if self._free() > self._size:
                 self.release()
@@ -159,7 +166,7 @@ class SqliteStore:
     async def open(self) -> None:
         try:
             await asyncio.to_thread(self._create)
-            # Makes the WAL's index now, as a full disk has no room for it.
+            # A read creates the WAL's index. Do that now, because a full disk would have no room for it.
             await self.read([("probe", "probe")])
         except (OSError, sqlite3.Error, Unavailable) as error:
             await self.close()
@@ -186,7 +193,7 @@ class SqliteStore:
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
-        """API processes start together, and the switch to WAL fails at once if another is making it."""
+        """Lock out other processes. They start together, and two switches to WAL at once would fail."""
         folder = os.open(self._path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
@@ -216,7 +223,11 @@ class SqliteStore:
         return await self._writer.run(lambda db: self._with_room(db, write_all, needs_room(changes)))
 
     def _with_room(self, db: sqlite3.Connection, work: Callable[[sqlite3.Connection], T], grows: bool) -> T:
-        """New data is refused while there is still room, and the reserve goes to all else."""
+        """Run `work`, which either `grows` the store with new data, or finishes or deletes something.
+
+        New data is refused before the disk is quite full. Other work is given the reserve if it runs out of
+        room.
+        """
         if grows and self._reserve:
             self._reserve.hold()
         try:
@@ -226,7 +237,8 @@ class SqliteStore:
                 raise
         self._reserve.release()
         _empty_the_wal(db)
-        # Overwriting what is deleted takes its size again. The sweep cuts those pages off instead.
+        # Overwriting deleted data would need as much room again in the WAL. So skip that, and leave it to the
+        # sweep to truncate the freed pages away.
         with _pragma(db, "secure_delete", "FAST"):
             return work(db)
 
@@ -339,7 +351,7 @@ def _change(db: sqlite3.Connection, change: Change, now: float) -> None:
 
 
 def _sweep_some(db: sqlite3.Connection) -> bool:
-    """True if there is more to do."""
+    """Do one short step of a sweep. Returns True if there is more to do."""
     expired = "SELECT folder FROM folders WHERE expires <= ? LIMIT ?"
     if db.execute(f"DELETE FROM folders WHERE folder IN ({expired})", (time.time(), _SWEEP_BATCH)).rowcount:
         return True
@@ -347,11 +359,14 @@ def _sweep_some(db: sqlite3.Connection) -> bool:
     db.executescript("PRAGMA incremental_vacuum(1024)")
     if 0 < db.execute("PRAGMA freelist_count").fetchone()[0] < free:
         return True
-    _empty_the_wal(db)  # Deleted text lingers there until now.
+    _empty_the_wal(db)  # Deleted text stays in the WAL until it is emptied.
     return False
 
 
 def _empty_the_wal(db: sqlite3.Connection) -> None:
-    """It keeps writers out while it waits for readers, and a backup reads for long. So it barely waits."""
+    """Checkpoint and truncate the WAL, but wait only briefly for readers.
+
+    The checkpoint blocks writers while it waits, and a backup can read for a long time.
+    """
     with _pragma(db, "busy_timeout", 20):
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()

@@ -1,4 +1,7 @@
-"""A shared store in memory: Valkey or Redis. A folder is a hash, and a write is one script."""
+"""A shared store in memory: Valkey or Redis. A write is one Lua script.
+
+A folder is the hash `turnstile:FOLDER`, and the string `turnstile:format` holds the format's version.
+"""
 
 import asyncio
 import math
@@ -55,7 +58,7 @@ for key = expectations + 1, #KEYS do
 end
 return 1
 """
-# Not MULTI, in which a Redis that is out of memory refuses even reads.
+# A script and not MULTI, because inside MULTI a Redis that is out of memory refuses even reads.
 _READ = """#!lua flags=no-writes
 local values = {}
 for at, key in ipairs(KEYS) do values[at] = redis.call('HGET', key, ARGV[at]) end
@@ -64,12 +67,12 @@ return values
 # With a shebang, a server that is out of memory refuses or runs the whole script, and never stops halfway.
 _IF_THERE_IS_ROOM, _EVEN_IF_FULL = "#!lua", "#!lua flags=allow-oom"
 
-# This fails on whatever could not run `_WRITE`: a cluster, a Sentinel, an old Redis, a user without scripts.
-# It names no key, or a cluster would speak of hash slots instead.
+# This script fails on any server that could not run `_WRITE`: a cluster, a Sentinel, an old Redis, or one
+# whose user may not run scripts. It names no key, because a cluster's error would then be about hash slots.
 _TRIAL = "#!lua flags=no-writes,no-cluster\nreturn 1"
 
 _PASSING = re.compile("BUSY|MASTERDOWN|link with master is down|max number of clients", re.IGNORECASE)
-"""The errors of a server that will work again."""
+"""Matches the errors of a server that is only temporarily unable to serve."""
 
 
 class ValkeyStore:
@@ -82,21 +85,25 @@ class ValkeyStore:
             options = "".join(parse_qs(parts.query, keep_blank_values=True))
         except (ValueError, TypeError, RedisError):
             raise unreadable() from None
-        if "@" in parts.path + parts.fragment + options:  # A password ended the host early.
+        if "@" in parts.path + parts.fragment + options:
+            # An unescaped character in the password ended the host early.
             raise unreadable()
         self._timeout = timeout
         self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._guard = Guard(self.location, _CONNECTIONS, timeout, _fault_of)
         self._checked = False
         self._met_primary = False
-        """Until then a replica will do, as for an export. From then on it is a sign of a failover."""
+        """Whether we have reached a primary. Until we have, a replica will do, as for an export.
+
+        Once we have, an answer from a replica means that there has been a failover.
+        """
 
     def _new_client(self) -> Redis:
         pool = BlockingConnectionPool.from_url(
             self._url,
             max_connections=_CONNECTIONS + SPARE_CONNECTIONS,
             retry=Retry(NoBackoff(), 0),  # A write that may have happened must not be sent again unasked.
-            # The guard keeps the time. These would count the event loop's lag.
+            # The guard times each call. The driver's own timeouts would count the event loop's lag.
             timeout=None,
             socket_timeout=None,
             socket_connect_timeout=None,
@@ -148,7 +155,7 @@ class ValkeyStore:
             raise
 
     def _replace(self, client: Redis) -> None:
-        """The address may lead to another server by now, and the pooled connections to the old one."""
+        """Start a new pool. The address may lead to a new server now, while old connections do not."""
         if client is self._client:
             self._client, self._checked = self._new_client(), False
 
@@ -167,7 +174,7 @@ class ValkeyStore:
                 for command in (["HELLO"], *commands):
                     pipeline.execute_command(*command)
                 hello, *values = await pipeline.execute()
-            # A former primary goes on answering reads, with what it had or has since been sent.
+            # After a failover the former primary still answers reads, but its data may be out of date.
             if _role_in(hello) == b"master":
                 self._met_primary = True
             elif self._met_primary:
@@ -241,7 +248,10 @@ class ValkeyStore:
 
 
 def _role_in(hello: list[Any] | dict[bytes, Any]) -> bytes:
-    """Unlike `ROLE` and `INFO`, `HELLO` is open to every user. Its shape depends on the protocol."""
+    """The server's role, from its answer to `HELLO`. Unlike `ROLE` and `INFO`, every user may send that.
+
+    The answer is a list under RESP2, and a map under RESP3.
+    """
     fields = hello if isinstance(hello, dict) else dict(zip(hello[::2], hello[1::2], strict=True))
     return cast(bytes, fields[b"role"])
 
@@ -264,15 +274,18 @@ def _fault_of(error: Exception) -> Fault | None:
 
 
 def _is_lasting(error: Exception) -> bool:
-    """Whether the server is there, and will never serve us."""
-    if isinstance(error.__context__, ssl.SSLError | FileNotFoundError):  # The second is a certificate.
+    """Whether the error comes from a server that is up but will never serve us."""
+    if isinstance(error.__context__, ssl.SSLError | FileNotFoundError):  # The missing file is a certificate.
         return not isinstance(error.__context__, ssl.SSLEOFError | ssl.SSLZeroReturnError)
     refused = isinstance(error, ResponseError | AuthenticationError | InvalidResponse)
     return refused and not _PASSING.search(str(error))
 
 
 async def _answers_the_other_way(url: str, timeout: float) -> bool:  # noqa: ASYNC109
-    """Whether the port answers with TLS though the URL says without, or the reverse. No password is sent."""
+    """Whether the port uses TLS although the URL says that it does not, or the reverse.
+
+    This connects the opposite way to the URL, and sends no password.
+    """
     parts = urlsplit(url)
     host, port, tls = parts.hostname or "localhost", parts.port or 6379, parts.scheme == "redis"
     try:

@@ -8,7 +8,7 @@ from turnstile.sessions.trajectories.tree import Parent, Tree
 
 
 class TreeNotes:
-    """A note is named by its key and the number of its turn."""
+    """The notes of a tree's turns. Each is named `KEY/N`, where N is the number of its turn."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree

@@ -18,7 +18,7 @@ class TurnInRollout:
     stop_reason: str | int | None
     history_fallback: str | None
     dropped_token_ids: list[int]
-    """What was sampled after `end`, and is not in the next turn's prompt, such as a hidden stop."""
+    """The ids that were sampled after `end` but are not in the next turn's prompt, such as a hidden stop."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,20 +1,20 @@
-"""Trajectories in the store. All of one is in one folder, so it expires, moves and is deleted as a whole.
+"""Trajectories in the store. Each is one folder, so it expires, is copied and is deleted as a whole.
 
-    trajectory:HASH    owner
-                       head         its id, and how many turns and bytes it has
-                       turn:N       how the turn ended, and its parent
-                       prompt:N     its prompt's ids, as a `Segment`
-                       output:N     its reply's ids, logprobs and mask
-                       note:N       if its client was given the whole reply
-                       begun:TOKEN  for each request that has begun, and is not yet recorded
-                       full         once a turn has been refused for its size
+    trajectory:HASH    head         its id, when it was created, and how many turns and bytes it has
+                       turn:N       how the Nth turn ended, its parent, and the length of its prompt
+                       prompt:N     that turn's prompt ids, as a `Segment`
+                       output:N     that turn's reply as an `Output`: its ids, logprobs and mask
+                       note:N       that turn's note, if its client was given the whole reply
+                       begun:TOKEN  an empty *mark* for each request that has begun and is not yet recorded
+                       full         an empty value, once a turn has been refused for the trajectory's size
+                       owner
 
-Turns are only ever added, each in one write that expects the `head` before it. So a process keeps the tree
-in memory, and reads only what other processes have added.
+Turns are only ever added, each in one write that expects the previous `head`. So a process can keep the tree
+in memory, and read only what other processes have added.
 
-A request is marked as `begun` before anything is sampled for it, and holds a lease while it runs. The write
-of its last turn removes the mark. So whatever happens to the store or to the process, a request is either
-in the tree or marked, and a mark whose lease has gone is that of a request which was *lost*.
+A request writes its mark before anything is sampled for it, and holds a lease while it runs. The write of its
+last turn removes the mark. So whatever happens to the store or to the process, a request is either in the
+tree or marked. A mark that is left without a lease shows that its request was *lost*.
 """
 
 import asyncio
@@ -39,9 +39,9 @@ from turnstile.settings import Settings
 
 _PARTS = ("turn", "prompt", "output", "note")
 _BATCH = 32
-"""So many turns are read, or decoded, before other work gets to run."""
+"""How many turns to read or decode at once, so that other requests run in between."""
 _LONG = 4096
-"""A longer prompt is compared with the earlier ones in a thread."""
+"""A prompt with more ids than this is compared with earlier ones in a thread, to keep the event loop free."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +63,8 @@ class Head:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """A trajectory at one moment, with the number of its requests that are `running` and that were `lost`."""
+
     head: Head
     tree: Tree
     running: int = 0
@@ -71,7 +73,7 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class Mark:
-    """Of a request that has begun. Its holder gives up the `lease` at the end."""
+    """The mark of a request that has begun. The caller must give up the `lease` at the end."""
 
     name: str
     lease: Lease
@@ -92,7 +94,7 @@ class Trajectories:
         return Snapshot(head, Tree())
 
     async def open(self, owner: str, trajectory_id: str) -> "Trajectory":
-        """With all the turns that the store has by now."""
+        """The trajectory to add turns to, brought up to date with the store."""
         folder = _folder(owner, trajectory_id)
         known: Trajectory | None = self.cache.get(folder)
         if known:
@@ -100,12 +102,12 @@ class Trajectories:
                 return await known.refresh()
             self.cache.pop(folder, None)
         fresh = await Trajectory(self, folder, owner).refresh()
-        # Requests that arrive together are to share one, and with it its lock.
+        # Requests that arrive together must share one object, so that they share its lock.
         shared: Trajectory = self.cache.setdefault(folder, fresh)
         return shared if shared is fresh else await shared.refresh()
 
     async def read(self, owner: str, trajectory_id: str) -> Snapshot:
-        """All of it as it was at one moment."""
+        """Read the whole trajectory as it was at one moment."""
         folder = _folder(owner, trajectory_id)
         values = await self.store.read_folder(folder)
         head, tree = Head.decode(values.get("head")), Tree()
@@ -118,13 +120,16 @@ class Trajectories:
         return Snapshot(head, tree, len(marks) - lost, lost)
 
     async def _lost(self, folder: str, marks: list[str]) -> int:
-        """The marks are read again after their leases, because a request may have ended meanwhile."""
+        """Count the marks that have no lease.
+
+        A request may have ended since its mark was read, so each such mark is read again after its lease.
+        """
         holders = await self.store.read([self.lease(mark).place for mark in marks])
         unheld = [(folder, mark) for mark, holder in zip(marks, holders, strict=True) if holder is None]
         return sum(value is not None for value in await self.store.read(unheld)) if unheld else 0
 
     async def delete(self, owner: str, trajectory_id: str) -> None:
-        """A turn that is running finishes, but is not kept."""
+        """Delete a trajectory. A turn that is running finishes, but is not kept."""
         folder = _folder(owner, trajectory_id)
         self.cache.pop(folder, None)
         Head.decode(*await self.store.read([(folder, "head")]))
@@ -138,7 +143,7 @@ class Trajectories:
 
 
 class Trajectory:
-    """One that turns are being added to. Once it has been deleted, its verbs raise `NotFound`."""
+    """A trajectory that turns are being added to. Once it has been deleted, its methods raise `NotFound`."""
 
     def __init__(self, trajectories: Trajectories, folder: str, owner: str) -> None:
         self.tree = Tree()
@@ -152,7 +157,10 @@ class Trajectory:
         """The stored value of the tree's last turn."""
         self._is_full = False
         self._adding = asyncio.Lock()
-        """Spares a process's own turns from overtaking each other. Correctness rests on the `head`."""
+        """Adds this process's turns one at a time, which only saves retries.
+
+        It is the expectation on `head` that keeps concurrent writes correct.
+        """
 
     @property
     def footprint(self) -> int:
@@ -162,7 +170,8 @@ class Trajectory:
         count, last = len(self.tree.nodes), self._last
         found = await self._read("head", "full", f"turn:{count - 1}")
         head = Head.decode(found.get("head"))
-        if found.get(f"turn:{count - 1}") != last:  # It was deleted, and an older copy imported.
+        if found.get(f"turn:{count - 1}") != last:
+            # The trajectory was deleted, and then an older copy of it was imported.
             raise NotFound("trajectory")
         for start in range(count, head.turns, _BATCH):
             numbers = range(start, min(start + _BATCH, head.turns))
@@ -178,7 +187,7 @@ class Trajectory:
         return {name: value for name, value in zip(names, values, strict=True) if value is not None}
 
     def _take(self, values: Mapping[str, bytes], number: int) -> None:
-        if number == len(self.tree.nodes):  # Or another request has read it first.
+        if number == len(self.tree.nodes):  # Otherwise a concurrent request has already added this turn.
             self.tree.add(_decoded(values, number))
             self._last = values[f"turn:{number}"]
 
@@ -186,12 +195,12 @@ class Trajectory:
         if head.turns >= self._head.turns:
             self._head = head
         if self._all.cache.get(self._folder) is self:
-            self._all.cache[self._folder] = self  # To be measured again.
+            self._all.cache[self._folder] = self  # Makes the cache measure its size again.
 
     # A request
 
     async def begin(self) -> Mark:
-        """A store or a trajectory that could not take the turn refuses it here, and not after the reply."""
+        """Mark a request as begun. If the store or the trajectory is full, fail now, not after the reply."""
         if self._is_full:
             raise self._too_large()
         if self._all.room.in_doubt:
@@ -208,7 +217,7 @@ class Trajectory:
         return mark
 
     async def add(self, sampling: Sampling, ending: Mark | None) -> None:
-        """Add a turn. `ending` is the mark of its request, if that has no more to come."""
+        """Add a turn. If it is the last turn of its request, `ending` is that request's mark."""
         try:
             async with asyncio.timeout(self._settings.commit_time + EDIT_TIME):
                 await self._adding.acquire()
@@ -250,7 +259,7 @@ class Trajectory:
                 {(self._folder, witness): put[witness]},
             )
 
-        # A finished reply is worth waiting for the store.
+        # Generating the reply again would be costly, so keep trying for a while if the store is down.
         await _settle(self._store, plan, self._settings.commit_time, insist=True)
         head = Head.decode(put["head"])
         self._take(put, head.turns - 1)
@@ -259,7 +268,7 @@ class Trajectory:
             ending.lease.forget()
 
     async def end(self, mark: Mark) -> None:
-        """For a request that has nothing more to add."""
+        """Remove the mark of a request that has no more turns to add."""
         await self._change(Change(self._folder, remove=[mark.name]), {(self._folder, mark.name): None})
 
     async def _change(self, change: Change, witness: Mapping[Place, bytes | None]) -> None:
@@ -281,7 +290,7 @@ def _folder(owner: str, trajectory_id: str) -> str:
 
 def _encoded(node: Node, number: int) -> dict[str, bytes]:
     parent = node.parent and asdict(node.parent)
-    # Two turns can be alike in all else, and this value has to witness one write alone.
+    # This value is the write's witness. Two turns can be identical, so a random token makes it unique.
     turn = {"outcome": asdict(node.outcome), "parent": parent, "start": node.start, "token": uuid4().hex}
     note = node.note.encode() if node.note else None
     parts = encode(turn), node.prompt.encode(), node.output.encode(), note
@@ -289,7 +298,7 @@ def _encoded(node: Node, number: int) -> dict[str, bytes]:
 
 
 def _decoded(values: Mapping[str, bytes], number: int) -> Node:
-    if f"turn:{number}" not in values:  # It was deleted between two reads.
+    if f"turn:{number}" not in values:  # The trajectory was deleted between two reads.
         raise NotFound("trajectory")
     turn, note = decode(values[f"turn:{number}"]), values.get(f"note:{number}")
     return Node(
@@ -310,7 +319,7 @@ def _fixed(write: Write) -> Plan:
 
 
 async def _settle(store: Store, plan: Plan, seconds: float = EDIT_TIME, *, insist: bool = False) -> None:
-    """Here even a write in doubt may be sent again: at worst the tree gains a branch."""
+    """Like `settle`, but lets the client resend after a write in doubt. At worst the tree gains a branch."""
     try:
         await settle(store, plan, seconds, insist=insist)
     except OutcomeUnknown as error:

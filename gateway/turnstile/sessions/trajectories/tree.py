@@ -4,8 +4,9 @@ A turn points at up to two earlier ones, for different reasons:
 
 - Its *parent* is the turn whose sampled ids its prompt was built from. Only those ids count as sampled in a
   rollout. A prompt that was tokenized afresh has no parent, even if it comes to the same ids.
-- Its prompt is stored as a `Segment` of whichever turn it has most in common with. That saves room where
-  siblings share a prompt, or a clock in the instructions makes a root of every turn, and means nothing else.
+- Its prompt is stored as a `Segment`, a difference from whichever turn it has most in common with. This only
+  saves room, and does not affect rollouts. It helps where siblings share a prompt, and where a clock in the
+  instructions leaves every turn without a parent.
 """
 
 import math
@@ -20,11 +21,11 @@ from turnstile.sessions.segments import Segment, shared_length
 from turnstile.sessions.stores import Place
 
 _RECENT = 4
-"""A new prompt is compared with its parent, and with so many of the last turns."""
+"""A new prompt is compared with its parent, and with this many of the latest turns."""
 _FEW = 64
-"""A saving of so few ids is not worth the reading of another turn's."""
+"""Saving this many ids or fewer is not worth having to read another turn's ids."""
 _LEAST_LOGPROB = -9999.0
-"""As vLLM reports minus infinity, which JSON cannot hold."""
+"""Stands for minus infinity, which JSON cannot hold. vLLM reports the same number."""
 _FOOTPRINT = 2048
 """About the bytes that a turn takes in memory besides its ids."""
 
@@ -42,7 +43,11 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """A reply's tokens. One that was put there and not sampled has 0 in the mask, and NaN for its logprob."""
+    """A reply's tokens. A token that was forced and not sampled has 0 in the mask, and NaN as its logprob.
+
+    It is stored as all the ids, then all the logprobs, each in 32 little-endian bits, then a byte of mask
+    each.
+    """
 
     ids: "array[int]"
     logprobs: "array[float]"
@@ -71,7 +76,7 @@ class Output:
 class Parent:
     number: int
     stayed: int
-    """How many of its ids, prompt and reply, the child's prompt begins with."""
+    """How many of the parent's ids, counting its prompt and its reply, the child's prompt begins with."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +87,7 @@ class Sampling:
     prompt: Sequence[int]
     output: Output
     built_on: Parent | None = None
-    """What the history policy took of an earlier turn."""
+    """The earlier turn whose ids the history policy built the prompt from, and how many it used."""
     note: StoredNote | None = None
 
 
@@ -98,15 +103,15 @@ class Node:
 
 
 class Tree:
-    """It only grows, so a thread may read it."""
+    """The turns of one trajectory. Turns are only appended, so another thread may safely read the tree."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.notes: dict[str, list[tuple[int, Note]]] = {}
-        """Under each key, with the numbers of their turns."""
+        """The notes under each key, each with the number of its turn."""
         self.footprint = _FOOTPRINT
         self._latest = -1, array("I")
-        """The last result of `ids`, which the next most often builds on."""
+        """The last turn that `ids` assembled, and its ids. The next call most often builds on them."""
 
     def add(self, node: Node) -> None:
         if node.note:
@@ -116,7 +121,7 @@ class Tree:
         self.footprint += _FOOTPRINT + 8 * len(node.prompt.ids) + 13 * len(node.output.ids)
 
     def ids(self, number: int) -> "array[int]":
-        """A turn's prompt, and then its reply."""
+        """The ids of a turn's prompt, followed by those of its reply."""
         (known, ids), chain, at = self._latest, list[Node](), number
         while at not in (known, -1):
             chain.append(self.nodes[at])
@@ -135,11 +140,15 @@ class Tree:
         return Node(sampling.outcome, parent, len(prompt), segment, sampling.output, sampling.note)
 
     def _verified(self, built_on: Parent, prompt: "array[int]") -> Parent | None:
-        """By what the engine was really given. vLLM may have cut the prompt, or a request brought its own."""
+        """Check `built_on` against the prompt that the engine really got. None if they disagree.
+
+        They can differ because vLLM truncated the prompt, or because the request brought its own token ids.
+        """
         ids = self.ids(built_on.number)
         shared = shared_length(memoryview(ids), memoryview(prompt))
         if shared == len(ids):
-            # The policy leaves the end of a turn to the template, which has written what the model did.
+            # The policy leaves out the parent's end of turn and lets the template write that. Here the
+            # template wrote the same ids that the model sampled, so all of the parent's ids count.
             return Parent(built_on.number, shared)
         return built_on if shared >= built_on.stayed else None
 
@@ -165,7 +174,7 @@ def _cost(segment: Segment) -> int:
 
 
 def _place(number: int) -> Place:
-    """In the trajectory's own folder, whatever that is called."""
+    """A turn's place, for a `Segment`. The folder is empty, because it is always the trajectory's own."""
     return "", str(number)
 
 

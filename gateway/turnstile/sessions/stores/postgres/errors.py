@@ -1,4 +1,4 @@
-"""What PostgreSQL's errors mean: for one call, and for the start."""
+"""Classifying PostgreSQL's errors: what one means for a call, and whether it should stop the start."""
 
 import asyncio
 import re
@@ -12,19 +12,20 @@ from turnstile.sessions.stores.guard import Fault
 from turnstile.sessions.stores.postgres.url import Url
 
 _LASTING_CLASSES = ("0A", "22", "28", "3D", "3F", "42", "55P02")
-"""SQLSTATEs: an unsupported feature, a bad option, a failed login, no such database, schema or right."""
+"""SQLSTATE prefixes: an unsupported feature, a bad option, a failed login, or no database, schema or right.
+"""
 
 _LASTING_WORDS = re.compile(
     "rejected SSL upgrade|authentication failed|no such (database|user)|unsupported startup parameter"
 )
-"""For the errors that have no SQLSTATE of their own: the driver's, and PgBouncer's."""
+"""Matches the lasting errors that have no SQLSTATE of their own: those of the driver and of PgBouncer."""
 
 
 def fault_of(error: Exception) -> Fault | None:
     match error:
         case asyncpg.InvalidAuthorizationSpecificationError():
             return Fault.REFUSED
-        # These end the connection or the call, which can happen after its commit.
+        # These can interrupt a call after it has committed, so a write may have been applied.
         case (
             asyncpg.PostgresError(severity_en="FATAL" | "PANIC")
             | asyncpg.PostgresConnectionError()
@@ -56,7 +57,9 @@ def is_lasting(error: Exception, url: Url) -> bool:
             return False
         case ssl.SSLError() | asyncpg.ClientConfigurationError():
             return True
-        case FileNotFoundError() | IsADirectoryError():  # A certificate, unless it is a server's socket.
+        # Over TCP, the missing file is a certificate. Otherwise it may be the socket of a server that has not
+        # started yet.
+        case FileNotFoundError() | IsADirectoryError():
             return bool(url.addresses)
         case asyncpg.PostgresError(sqlstate=str(code)) if code.startswith(_LASTING_CLASSES):
             return True
@@ -64,9 +67,10 @@ def is_lasting(error: Exception, url: Url) -> bool:
 
 
 async def strange_answer(host: str, port: int, timeout: float) -> bytes:  # noqa: ASYNC109
-    """What the port says to a line of text, if that shows it not to be PostgreSQL.
+    """Send the port a line of text. Returns its answer if that shows it is not PostgreSQL, or else nothing.
 
-    Valkey and many web servers say nothing until a line ends, so to the driver they seem to be down.
+    Valkey and many web servers say nothing until they have read a whole line. The driver sends none, so it
+    cannot tell them from a PostgreSQL that is down.
     """
     try:
         async with asyncio.timeout(timeout):

@@ -1,7 +1,8 @@
-"""Connections to PostgreSQL.
+"""A pool of connections to PostgreSQL.
 
-asyncpg's own pool waits for the server when it takes back a connection whose call was cancelled, and so
-hangs while the server is silent. This one cuts such a connection off, and never waits to take one back.
+When asyncpg's own pool takes back a connection whose call was cancelled, it waits for the server, and so it
+hangs while the server is silent. This pool closes such a connection at once, and never waits to take one
+back.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ _CACHED_STATEMENTS = 16
 
 
 class Pool:
-    """Connections to one server. When the address may have come to lead to another, make a new pool."""
+    """Connections to one server. If the address may now lead to a different server, make a new pool."""
 
     def __init__(self, url: Url, size: int, prepare: Callable[[asyncpg.Connection], Awaitable[None]]) -> None:
         """`prepare` must succeed once before any connection is lent."""
@@ -28,14 +29,17 @@ class Pool:
         self._prepare = prepare
         self._places = asyncio.Semaphore(size)
         self._idle: deque[tuple[asyncpg.Connection, float]] = deque()
-        """Each with the time of its last use, the oldest first."""
+        """The idle connections, each with the time of its last use, oldest first."""
         self._busy = 0
         """How many connections are lent, or are being made."""
         self._less_busy = asyncio.Event()
         self._meeting = asyncio.Lock()
         self._met = self._closed = self._behind_a_pooler = False
         self.met_primary = False
-        """Until then a standby will do, as for an export. From then on it is a sign of a failover."""
+        """Whether we have reached a primary. Until we have, a standby will do, as for an export.
+
+        Once we have, an answer from a standby means that there has been a failover.
+        """
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[asyncpg.Connection]:
@@ -58,7 +62,10 @@ class Pool:
                         self.close()
 
     def check_role(self, connection: asyncpg.Connection) -> None:
-        """A former primary goes on answering reads. The server reports its role with each answer."""
+        """Raise if the server is no longer the primary. It would still answer reads, perhaps with old data.
+
+        This costs no query, because the server reports a change of role along with its answers.
+        """
         if _is_read_only(connection) and self.met_primary:
             raise asyncpg.ReadOnlySQLTransactionError("The server has become read-only.")
 
@@ -67,11 +74,12 @@ class Pool:
             self._idle.popleft()[0].terminate()
 
     def close(self) -> None:
-        """A connection that is in use closes when its call ends."""
+        """Close the idle connections now, and each of the others when its call ends."""
         self._closed = True
         self.close_idle(0)
 
     async def _meet(self) -> None:
+        """Run `prepare` on a first connection, and learn the server's role and whether it has a pooler."""
         connection = await self._connect(cached_statements=0)
         try:
             await self._prepare(connection)
@@ -96,12 +104,12 @@ class Pool:
                 continue
             try:
                 with self._counted():
-                    # A pooler may give each call another session, which would not know our statements.
+                    # A pooler may run each call in a different session, which lacks our prepared statements.
                     return await self._connect(0 if self._behind_a_pooler else _CACHED_STATEMENTS)
             except asyncpg.TooManyConnectionsError:
                 if not (self._busy or self._idle):
                     raise
-                crowded = True  # That is only load, so make do with the connections that we have.
+                crowded = True  # The server is up but busy, so wait for one of our own connections.
 
     @contextmanager
     def _counted(self) -> Iterator[None]:
@@ -114,11 +122,12 @@ class Pool:
 
     async def _connect(self, cached_statements: int) -> asyncpg.Connection:
         try:
-            # The guard keeps the time. The driver's own limit would count the event loop's lag.
+            # The guard times each call. The driver's own timeout would count the event loop's lag.
             return await asyncpg.connect(
                 self._url.for_the_driver(), timeout=math.inf, statement_cache_size=cached_statements
             )
-        except (asyncpg.ClientConfigurationError, OSError):  # Some are ValueErrors too, and safe to show.
+        except (asyncpg.ClientConfigurationError, OSError):
+            # Some of these are also ValueErrors, but their messages are safe to show.
             raise
         except ValueError:
             raise unreadable() from None

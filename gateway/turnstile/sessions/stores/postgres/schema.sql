@@ -1,18 +1,18 @@
--- What Turnstile keeps in PostgreSQL. A process runs this if it finds a part missing.
+-- What Turnstile keeps in PostgreSQL. A process runs this file if it finds a table or the procedure missing.
 
 BEGIN ISOLATION LEVEL READ COMMITTED;
 
--- Processes start together, and IF NOT EXISTS does not see what another has yet to commit.
+-- Processes start together, and IF NOT EXISTS does not see what another has yet to commit. So take turns.
 SELECT pg_advisory_xact_lock(hashtext('turnstile'), -1);
 
 CREATE TABLE IF NOT EXISTS turnstile_format (version integer NOT NULL);
 INSERT INTO turnstile_format SELECT 1 WHERE NOT EXISTS (SELECT FROM turnstile_format);
 
--- Names are bytes, because text cannot hold NUL, and depends on the database's encoding and collation.
+-- Names are bytea, because text cannot hold NUL and depends on the database's encoding and collation.
 CREATE TABLE IF NOT EXISTS turnstile_folders (folder bytea PRIMARY KEY, expires timestamptz NOT NULL);
 CREATE INDEX IF NOT EXISTS turnstile_folders_by_expiry ON turnstile_folders (expires);
 
--- Only a transaction that has locked a folder's row changes its entries.
+-- The named values of each folder. A transaction must lock the folder's row before it changes them.
 CREATE TABLE IF NOT EXISTS turnstile_entries (
     folder bytea,
     name bytea,
@@ -20,7 +20,7 @@ CREATE TABLE IF NOT EXISTS turnstile_entries (
     PRIMARY KEY (folder, name)
 );
 
--- The default compression takes seconds over a large value.
+-- The default compression takes seconds for a large value, so use lz4, or else none.
 DO $$ BEGIN
     ALTER TABLE turnstile_entries ALTER value SET COMPRESSION lz4;
 EXCEPTION WHEN feature_not_supported THEN
@@ -29,8 +29,8 @@ END $$;
 
 -- A whole write, in one round trip. It commits by itself, so no lock ever waits for the client.
 --
--- Writes cannot deadlock, because each waits for locks in the same order and then waits no more: first for
--- the names of the folders that it expects or alters, then for rows.
+-- Writes cannot deadlock, because all take their locks in the same order, and wait for none after that. First
+-- come advisory locks on the names of the folders that a write expects or alters, and then the folders' rows.
 --
 -- Two releases share a database during an upgrade. To change this procedure, give it the next number.
 CREATE OR REPLACE PROCEDURE turnstile_write_1(
@@ -48,13 +48,14 @@ BEGIN
     -- Whatever the database's default, each statement must see what was committed while we waited.
     COMMIT;
     SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    -- The server does not notice that a client has left while it waits for a lock.
+    -- While the server waits for a lock, it does not notice that the client has left. So limit the wait.
     SET LOCAL lock_timeout = '10s';
-    -- Plans are kept, and one made while the tables were small would go on reading them whole.
+    -- Query plans are cached, and one that was made while the tables were small would keep scanning them.
     SET LOCAL enable_seqscan = off;
     SET LOCAL plan_cache_mode = force_generic_plan;
 
-    -- An absent folder has no row to lock. Names share 2,048 locks, as the server has room for few more.
+    -- A folder that does not exist has no row to lock, so lock a hash of its name. The hashes are limited
+    -- to 2,048, because the server's lock table has room for few more.
     PERFORM pg_advisory_xact_lock(hashtext('turnstile'), slot)
     FROM (
         SELECT DISTINCT hashtext(encode(folder, 'hex')) & 2047 AS slot
@@ -83,7 +84,7 @@ BEGIN
         RETURN;
     END IF;
 
-    -- A folder that has expired goes too, or a put would revive what it held.
+    -- Delete the cleared folders, and also the expired ones, or a put would bring their old values back.
     WITH gone AS (
         DELETE FROM turnstile_folders
         WHERE folder = ANY (altered) AND (folder = ANY (cleared) OR expires <= moment)
@@ -102,8 +103,8 @@ BEGIN
     INSERT INTO turnstile_entries SELECT * FROM unnest(put_folders, put_names, put_values)
     ON CONFLICT (folder, name) DO UPDATE SET value = excluded.value;
 
-    -- A folder is renewed once half of its slack is gone. So one in steady use never comes to be waited for:
-    -- of the writes that share it, one renews it early and the others pass it over.
+    -- Renew a folder early, once half of its slack is used up, and skip it if another write has it locked.
+    -- So a folder in steady use never gets close enough to expiry for a renewal to wait for its row above.
     UPDATE turnstile_folders SET expires = moment + due.ttl * slack
     FROM (
         SELECT folder, ttl FROM unnest(renewed, ttls) AS asked (folder, ttl) JOIN turnstile_folders USING (folder)

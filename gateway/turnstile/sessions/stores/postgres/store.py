@@ -1,4 +1,4 @@
-"""The store itself. A read is one query, and a write is one call (see schema.sql)."""
+"""The PostgreSQL store. A read is one query, and a write is one call of the procedure in schema.sql."""
 
 import asyncio
 import os
@@ -36,7 +36,7 @@ _OLDEST_SERVER = 14
 _SWEEP_EVERY = 60.0
 _SWEEP_BATCH = 64
 _ROOM = 2**20
-"""A store that was full has room again once it takes this many bytes."""
+"""A store that was full counts as having room again once it accepts a write of this many bytes."""
 
 _PROCEDURE = "turnstile_write_1"
 _WRITE = f"CALL {_PROCEDURE}($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
@@ -100,7 +100,10 @@ class PostgresStore:
             raise cannot_work(self.location, error) from None
 
     async def _prepare(self, connection: asyncpg.Connection) -> None:
-        """Check the server and its format. Create only what is missing, as the user may lack the right."""
+        """Check the server's version and the store's format, and create the schema if a part is missing.
+
+        The schema is not run otherwise, because the user may lack the right to create anything.
+        """
         if connection.get_server_version().major < _OLDEST_SERVER:
             raise cannot_work(self.location, ValueError(f"it is older than PostgreSQL {_OLDEST_SERVER}"))
         has_tables, has_procedure = await connection.fetchval(
@@ -141,7 +144,7 @@ class PostgresStore:
             raise
 
     def _replace(self, pool: Pool) -> None:
-        """The address may lead to another server by now, and the pooled connections to the old one."""
+        """Start a new pool. The address may lead to a new server now, while old connections do not."""
         if pool is self._pool:
             self._pool = self._new_pool()
             self._pool.met_primary = pool.met_primary
@@ -168,8 +171,13 @@ class PostgresStore:
             raise
 
     async def _check_for_room(self) -> None:
-        """On a full disk a small write may still fit in a page, and start a turn that cannot be stored."""
-        await self._write([Change("room", put={"trial": os.urandom(_ROOM)})], {})  # It expires at once.
+        """Raise `StoreFull` unless a large trial write succeeds.
+
+        On a full disk a small write may still fit in an existing page. A turn could then take its lock and
+        run, only to fail at its commit.
+        """
+        # With no `ttl`, the folder expires at once.
+        await self._write([Change("room", put={"trial": os.urandom(_ROOM)})], {})
         self._was_full = False
 
     async def _write(self, changes: Sequence[Change], expect: Mapping[Place, bytes | None]) -> bool:
@@ -188,7 +196,11 @@ class PostgresStore:
             raise
 
     async def _check_for_a_standby(self, connection: asyncpg.Connection) -> None:
-        """A commit that waits for one keeps its connection after we have left, and the server has few."""
+        """Refuse to write while earlier commits are stuck waiting for a synchronous standby.
+
+        Such a commit holds its connection on the server even after we have given up on it, and the server
+        allows only a few connections.
+        """
         if await connection.fetchval(_HELD_UP, timedelta(seconds=self._timeout / 2)):
             raise asyncpg.ObjectInUseError("Commits are waiting for a synchronous standby.")
         self._was_silent = False
@@ -211,7 +223,8 @@ class PostgresStore:
     async def _keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_EVERY)
-            self._pool.close_idle(_SWEEP_EVERY)  # Each is a process on the server, which allows few.
+            # Each connection is a process on the server, which allows only a few.
+            self._pool.close_idle(_SWEEP_EVERY)
             with suppress(Unavailable):
                 await self.sweep()
 
@@ -222,7 +235,11 @@ class PostgresStore:
 
 
 def _one_for_each_folder(changes: Sequence[Change]) -> list[Change]:
-    """The procedure clears, then removes, then puts, each for all folders at once."""
+    """Merge the changes to each folder into one with the same effect.
+
+    The procedure does all the clears, then all the removals, then all the puts. Unmerged, two changes to one
+    folder would be applied out of order.
+    """
     merged: dict[str, Change] = {}
     for change in changes:
         earlier = merged.get(change.folder)
@@ -240,7 +257,7 @@ def _one_for_each_folder(changes: Sequence[Change]) -> list[Change]:
 
 
 def _arguments(changes: Sequence[Change], expect: Mapping[Place, bytes | None]) -> list[object]:
-    """In the order of the procedure's parameters."""
+    """The arguments of the write procedure, in the order of its parameters."""
     put = {(change.folder, name): value for change in changes for name, value in change.put.items()}
     renewed = [change for change in changes if change.ttl or change.put]
     return [

@@ -23,7 +23,8 @@ class Url:
             addresses = [(unquote(part.hostname or ""), part.port or _DEFAULT_PORT) for part in parts]
         except ValueError:
             raise unreadable() from None
-        if "@" in tail.path + tail.fragment + "".join(options):  # A password ended the host early.
+        if "@" in tail.path + tail.fragment + "".join(options):
+            # An unescaped character in the password ended the host early.
             raise unreadable()
         self.location = f"{scheme}://{hosts}{tail.path}"
         self.addresses = [(host, port) for host, port in addresses if host and not host.startswith("/")]
@@ -37,5 +38,5 @@ class Url:
         return self._head + ",".join(self._hosts) + self._tail
 
     def try_next_host_first(self) -> None:
-        """The driver passes over a host that refuses, but would wait for ever for one that is silent."""
+        """Rotate the hosts. The driver skips one that refuses, but waits for ever for one that is silent."""
         self._hosts.rotate(-1)
