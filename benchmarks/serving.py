@@ -10,7 +10,8 @@ from benchmarks.client import seconds_until
 from benchmarks.fleet import RUST, STOCK, TURNSTILE, fleet
 from benchmarks.measures import cpu_per_token, first_token, new_conversation, streamed
 from benchmarks.table import cell, head, ratio, row, sample
-from benchmarks.workloads import AGENT_FLAGS, WORD, Agent, Chat
+from benchmarks.workloads import WORD, Agent, Chat
+from tests.support.qwen3 import QWEN3_FLAGS
 from tests.support.script import FILLER, say
 
 STOPS = ["\n\nUser:", "Observation:", "###", " the end", *(f"{chr(33 + n)}stop {n}" for n in range(60))]
@@ -143,7 +144,7 @@ def main():
     with fleet(STOCK, RUST, TURNSTILE, TURNSTILE_SPEEDUPS=asked.speedups) as servers:
         asyncio.run(against_vllm(chat_rows(servers), asked.only))
         asyncio.run(against_itself(feature_rows(servers[TURNSTILE]), asked.only))
-    with fleet(STOCK, RUST, TURNSTILE, flags=AGENT_FLAGS, TURNSTILE_SPEEDUPS=asked.speedups) as servers:
+    with fleet(STOCK, RUST, TURNSTILE, flags=QWEN3_FLAGS, TURNSTILE_SPEEDUPS=asked.speedups) as servers:
         asyncio.run(against_vllm(agent_rows(servers), asked.only))
         asyncio.run(against_itself(recording_rows(servers[TURNSTILE]), asked.only))
 

@@ -3,7 +3,6 @@
 import json
 import random
 from functools import cache
-from importlib.metadata import distribution
 
 from tests.support.apis import assistant, user
 from tests.support.checkpoint import tokenizer
@@ -11,12 +10,6 @@ from tests.support.script import say
 
 WORD = " owl"
 """Every reply begins with it."""
-
-QWEN3 = distribution("trl").locate_file("trl/chat_templates/qwen3.jinja")
-AGENT_FLAGS = [
-    *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
-    *("--reasoning-parser", "qwen3", "--chat-template", QWEN3),
-]
 
 
 @cache

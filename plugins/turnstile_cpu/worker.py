@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from turnstile_cpu import linear
 from turnstile_cpu.limits import refusing_missing_kernels
 from turnstile_cpu.ngrams import NoRepeatNGrams
-from turnstile_vllm import fit, names
+from turnstile_vllm import compatibility, names
 
 # vLLM gives a handler only to loggers under its own name.
 logger = init_logger("vllm.turnstile_cpu")
@@ -24,7 +24,7 @@ logger = init_logger("vllm.turnstile_cpu")
 
 class Worker(CPUWorker):
     def init_device(self) -> None:
-        fit.require(fit.faults(names.CPU))
+        compatibility.require(compatibility.faults(names.CPU))
         # Said here because a server has many processes and, data parallelism aside, one worker.
         if self.parallel_config.data_parallel_index == 0:
             logger.warning(

@@ -58,9 +58,9 @@ def _check_vllm() -> None:
     from turnstile.launch import check_environment
 
     check_environment()
-    from turnstile_vllm import fit, names
+    from turnstile_vllm import compatibility, names
 
-    fit.require(fit.faults(names.SERVER))
+    compatibility.require(compatibility.faults(names.SERVER))
     from turnstile_vllm import hooks
 
     hooks.check()

@@ -29,24 +29,25 @@ from turnstile.vocabulary import Vocabulary
 from turnstile_vllm import checkpoint, counting, hooks
 from turnstile_vllm.admission import Admission
 from turnstile_vllm.calls import Calls
-from turnstile_vllm.chats import Chats
+from turnstile_vllm.chats import ChatHooks
 from turnstile_vllm.closing import FindMarker, parsed_marker
 from turnstile_vllm.engine import VllmEngine
 from turnstile_vllm.escaping import Escaping
 from turnstile_vllm.harmony import Harmony, harmony_marker, harmony_thoughts
 from turnstile_vllm.harmony_events import HarmonyEvents
 from turnstile_vllm.harmony_prompts import HarmonyPrompts
-from turnstile_vllm.health import Health
+from turnstile_vllm.health import EngineHealth
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.media import media_fault
 from turnstile_vllm.outputs import Outputs
 from turnstile_vllm.prefills import Prefills
-from turnstile_vllm.prompts import Prompts, Templates
+from turnstile_vllm.prompts import Prompts
 from turnstile_vllm.reasoning import parsed_thoughts
 from turnstile_vllm.rescue import Rescue
-from turnstile_vllm.responses import Responses
+from turnstile_vllm.responses import ResponseHooks
 from turnstile_vllm.resuming import Parsers
 from turnstile_vllm.speedups import Serving, speed_up_turns
+from turnstile_vllm.templates import Templates
 from turnstile_vllm.tokenizing import Tokenizing
 from turnstile_vllm.tracing import Tracing
 
@@ -65,7 +66,7 @@ async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gatew
     if llm is None:
         return Gateway(settings, no_model, None, keyed=keyed)
 
-    health = Health(llm, settings.stuck_time)
+    health = EngineHealth(llm, settings.stuck_time)
     engine = VllmEngine(llm, health)
     if "generate" in await llm.get_supported_tasks():
         hooks.check(llm, llm.renderer, llm.output_processor, llm.engine_core, state)
@@ -147,8 +148,8 @@ async def _hook_turns(
     )
     apis = chat, state.anthropic_serving_messages, state.openai_serving_responses
     servings = [*apis, state.serving_render]
-    responses = Responses(model, calls)
-    hooks.install(Chats(gateway, calls), responses, parsers, calls, on=servings)
+    responses = ResponseHooks(model, calls)
+    hooks.install(ChatHooks(gateway, calls), responses, parsers, calls, on=servings)
     hooks.install(Prefills())
     count = partial(counting.count, state.openai_serving_responses)
     state.count_input_tokens = hooks.hooked(count, responses.create)

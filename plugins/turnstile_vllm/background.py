@@ -23,7 +23,7 @@ async def in_background(
     events = await create(request, *args)
     if not isinstance(events, AsyncGenerator):
         return events
-    unheard: asyncio.Queue[Any] = asyncio.Queue()
+    unsent: asyncio.Queue[Any] = asyncio.Queue()
 
     async def run() -> None:
         # All of it is read here, because a built-in tool's session must end in the task that began it.
@@ -34,25 +34,25 @@ async def in_background(
                     assert turn.session is not None
                     with closing(turn.session.log()) as log:
                         log.add(_as_logged(created))
-                        unheard.put_nowait(created)
+                        unsent.put_nowait(created)
                         async for event in events:
                             log.add(_as_logged(event))
                             if listening:
-                                unheard.put_nowait(event)
+                                unsent.put_nowait(event)
         finally:
-            unheard.put_nowait(None)
+            unsent.put_nowait(None)
 
     async def listen(event: Any) -> Events:
         nonlocal listening
         try:
             while event:
                 yield event
-                event = await unheard.get()
+                event = await unsent.get()
         finally:
             listening = False
 
     turn.detach(run())
-    if (created := await unheard.get()) is None:
+    if (created := await unsent.get()) is None:
         raise turn.refusal or Failure()
     return listen(created) if listening else outgoing_response(created.response)
 

@@ -23,14 +23,14 @@ from turnstile.sessions.repeats import Result
 from turnstile.sessions.resent import without_repeats
 from turnstile_vllm.assembled import Assembled
 from turnstile_vllm.calls import Calls, is_json
-from turnstile_vllm.loop_closed import in_chunks, in_events, in_message, tell
+from turnstile_vllm.loop_closed import in_choice, in_chunks, in_events, in_message
 from turnstile_vllm.messages import readable
 from turnstile_vllm.surrogates import restore_escapes
 
 Chunks = AsyncGenerator[ChatCompletionStreamResponse | ErrorResponse, None]
 
 
-class Chats:
+class ChatHooks:
     def __init__(self, gateway: Gateway, calls: Calls) -> None:
         self._gateway = gateway
         self._calls = calls
@@ -89,7 +89,7 @@ class Chats:
         if isinstance(response, ChatCompletionResponse):
             _report_history(turn, response)
             for choice in response.choices:
-                tell(turn, choice)
+                in_choice(turn, choice)
                 for call in choice.message.tool_calls:
                     restore_escapes(call.function)
                 if turn.api.row.parses_arguments:
@@ -100,11 +100,11 @@ class Chats:
                     )
         return response
 
-    def _drop_cut_call(self, turn: Turn, request: ChatCompletionRequest, told: Any) -> None:
+    def _drop_cut_call(self, turn: Turn, request: ChatCompletionRequest, sent: Any) -> None:
         """Where arguments are an object and not a text, a fragment of them cannot be told at all."""
-        calls = [call.function.arguments for call in told.message.tool_calls]
-        if calls and not is_json(calls[-1]) and self._tell_if_cut(turn, request, told, calls):
-            told.message.tool_calls.pop()
+        calls = [call.function.arguments for call in sent.message.tool_calls]
+        if calls and not is_json(calls[-1]) and self._report_if_cut(turn, request, sent, calls):
+            sent.message.tool_calls.pop()
 
     def stream(
         self,
@@ -150,26 +150,26 @@ class Chats:
         self,
         turn: Turn,
         request: ChatCompletionRequest,
-        told: Any,
+        sent: Any,
         message: dict[str, Any],
         result: Callable[[], Result],
     ) -> None:
-        """Commit the `message` of a choice, as the client is `told` it. `result` is for a repeat."""
+        """Commit the `message` of a choice, as the client is `sent` it. `result` is for a repeat."""
         calls = [call["function"]["arguments"] for call in message.get("tool_calls") or ()]
         items = None
-        if calls and self._tell_if_cut(turn, request, told, calls):
+        if calls and self._report_if_cut(turn, request, sent, calls):
             items = from_messages([message])
             items[-1]["status"] = "incomplete"
         await turn.commit(
-            turn.choices[told.index], [message], items, result=result() if turn.is_keyed else None
+            turn.choices[sent.index], [message], items, result=result() if turn.is_keyed else None
         )
 
-    def _tell_if_cut(self, turn: Turn, request: ChatCompletionRequest, told: Any, calls: list[str]) -> bool:
+    def _report_if_cut(self, turn: Turn, request: ChatCompletionRequest, sent: Any, calls: list[str]) -> bool:
         """Whether the last of `calls` was cut. If so, the client is not told to run them."""
-        if cut := self._calls.last_is_cut(turn, turn.choices[told.index], request, calls):
+        if cut := self._calls.last_is_cut(turn, turn.choices[sent.index], request, calls):
             self._with_cut_calls.add(turn)
-            if told.finish_reason == "tool_calls":
-                told.finish_reason = "stop"
+            if sent.finish_reason == "tool_calls":
+                sent.finish_reason = "stop"
         return cut
 
     def as_message(self, turn: Turn, convert: Callable[..., Any], response: ChatCompletionResponse) -> Any:

@@ -18,7 +18,7 @@ from turnstile import metrics
 from turnstile.inflight.engine import Choice
 from turnstile.stops.endings import ABORTS, Cause, Ending
 from turnstile.tasks import Tasks
-from turnstile_vllm.health import Health
+from turnstile_vllm.health import EngineHealth
 from turnstile_vllm.ranks import Ranks
 from turnstile_vllm.releases import collects_stats
 
@@ -39,7 +39,7 @@ def mark_ending(output: EngineCoreOutput, ending: Ending) -> None:
 
 
 class VllmEngine:
-    def __init__(self, llm: AsyncLLM, health: Health) -> None:
+    def __init__(self, llm: AsyncLLM, health: EngineHealth) -> None:
         self._llm = llm
         self._outputs = llm.output_processor
         self._ranks = Ranks(llm)

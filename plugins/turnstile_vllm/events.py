@@ -85,9 +85,9 @@ def _as_refusal(turn: Turn, error: Exception) -> Refusal:
         error = error.exceptions[0]
     if isinstance(error, Refusal):
         return error
-    told = create_error_response(error).error
-    if told.code != HTTPStatus.INTERNAL_SERVER_ERROR:
-        return Refusal(told.message, told.param, HTTPStatus(told.code))
+    reported = create_error_response(error).error
+    if reported.code != HTTPStatus.INTERNAL_SERVER_ERROR:
+        return Refusal(reported.message, reported.param, HTTPStatus(reported.code))
     logger.error("Response %.200r failed.", turn.id, exc_info=error)
     return Failure()
 

@@ -22,35 +22,35 @@ from vllm.v1.engine.core_client import AsyncMPClient
 
 from turnstile.inflight.watchdog import Watchdog
 from turnstile.tasks import Tasks, keep_running
-from turnstile_vllm.orders import Call, Order, Orders
+from turnstile_vllm.admin_calls import AdminCalls, Blocking, Mode
 from turnstile_vllm.ranks import Ranks
 
 # Both tables go by the name of the engine's method. A weight update is a `collective_rpc`.
-_CALLS = {
-    "collective_rpc": Call.WORKER,
-    "sleep": Call.WORKER,
-    "release_kv_cache_memory": Call.WORKER,
-    "wake_up": Call.WORKER,
-    "checkpoint_prepare": Call.WORKER,
-    "checkpoint_restore": Call.WORKER,
-    "compute_weight_checksums": Call.CHORE,
-    "save_sharded_state": Call.CHORE,
-    "reset_prefix_cache": Call.CHORE,
-    "profile": Call.CHORE,
-    "add_lora": Call.CHORE,
-    "remove_lora": Call.CHORE,
-    "pin_lora": Call.CHORE,
+_BLOCKING = {
+    "collective_rpc": Blocking.WORKER,
+    "sleep": Blocking.WORKER,
+    "release_kv_cache_memory": Blocking.WORKER,
+    "wake_up": Blocking.WORKER,
+    "checkpoint_prepare": Blocking.WORKER,
+    "checkpoint_restore": Blocking.WORKER,
+    "compute_weight_checksums": Blocking.CHORE,
+    "save_sharded_state": Blocking.CHORE,
+    "reset_prefix_cache": Blocking.CHORE,
+    "profile": Blocking.CHORE,
+    "add_lora": Blocking.CHORE,
+    "remove_lora": Blocking.CHORE,
+    "pin_lora": Blocking.CHORE,
 }
-_ORDERS = {
-    "pause_generation": Order.PAUSE,
-    "pause_scheduler": Order.PAUSE,
-    "sleep": Order.SLEEP,
-    "release_kv_cache_memory": Order.SLEEP,
-    "resume_scheduler": Order.RUN,
-    "wake_up": Order.RUN,
-    "checkpoint_restore": Order.RUN,
+_MODES = {
+    "pause_generation": Mode.PAUSE,
+    "pause_scheduler": Mode.PAUSE,
+    "sleep": Mode.SLEEP,
+    "release_kv_cache_memory": Mode.SLEEP,
+    "resume_scheduler": Mode.RUN,
+    "wake_up": Mode.RUN,
+    "checkpoint_restore": Mode.RUN,
 }
-_SUSPENDING = (Order.PAUSE, Order.SLEEP)
+_SUSPENDING = (Mode.PAUSE, Mode.SLEEP)
 
 _BRIEF_SECONDS = 1.0
 """A worker call that keeps a ping waiting for no longer than this takes no server out of service."""
@@ -58,13 +58,13 @@ _BRIEF_SECONDS = 1.0
 _PROBES = ("/live", "/ready")
 
 
-class Health:
+class EngineHealth:
     def __init__(self, llm: AsyncLLM, stuck_time: float) -> None:
         assert isinstance(llm.engine_core, AsyncMPClient)
         self._llm = llm
         self._stuck_time = stuck_time
         self._ranks = Ranks(llm)
-        self._orders = Orders(llm.engine_core.client_index, llm.engine_core.client_count)
+        self._calls = AdminCalls(llm.engine_core.client_index, llm.engine_core.client_count)
         self._watchdog = Watchdog(self._ping, lambda: True, stuck_time, self._is_excused)
         self._tasks = Tasks()
         self._pinged_at = 0.0
@@ -85,21 +85,25 @@ class Health:
         return "dead" if self._llm.errored else "stuck" if self._watchdog.stuck else None
 
     def suspension(self) -> str | None:
-        orders, silence = self._orders, self._watchdog.silence
+        calls, silence = self._calls, self._watchdog.silence
         if get_scaling_elastic_ep() or get_elastic_ep_rank_retired():
             return "scaling"
-        if self._pinged_at > orders.last_given(*Order):
+        if self._pinged_at > calls.last_set(*Mode):
             paused = self._found_paused
         else:
-            paused = orders.last_given(*_SUSPENDING) > orders.last_given(Order.RUN)
-        blocked = silence > self._stuck_time or (silence > _BRIEF_SECONDS and orders.is_running(Call.WORKER))
+            paused = calls.last_set(*_SUSPENDING) > calls.last_set(Mode.RUN)
+        blocked = silence > self._stuck_time or (
+            silence > _BRIEF_SECONDS and calls.is_running(Blocking.WORKER)
+        )
         if not (paused or blocked):
             return None
-        return "scaling" if orders.is_running(Call.SCALING) else "sleeping" if self._sleeps() else "paused"
+        return (
+            "scaling" if calls.is_running(Blocking.SCALING) else "sleeping" if self._is_asleep() else "paused"
+        )
 
-    def _sleeps(self) -> bool:
+    def _is_asleep(self) -> bool:
         """The engine itself gives one answer for a pause and for a sleep."""
-        return self._orders.last_given(Order.SLEEP) > self._orders.last_given(Order.RUN)
+        return self._calls.last_set(Mode.SLEEP) > self._calls.last_set(Mode.RUN)
 
     async def _ping(self) -> None:
         began = time.monotonic()
@@ -110,7 +114,7 @@ class Health:
         # Such an engine may stand still until its orchestrator has dealt with its peers.
         awaits_peers = parallel.enable_elastic_ep or parallel.enable_fault_tolerance
         return (
-            self._orders.is_running(*Call)
+            self._calls.is_running(*Blocking)
             or get_scaling_elastic_ep()
             or (awaits_peers and not self._llm.output_processor.has_unfinished_requests())
         )
@@ -118,7 +122,7 @@ class Health:
     # The hooks
 
     async def call(self, call: Callable[..., Awaitable[Any]], method: str, *args: Any, engine: bytes) -> Any:
-        if method not in _CALLS and method not in _ORDERS:
+        if method not in _BLOCKING and method not in _MODES:
             return await call(method, *args, engine=engine)
         # The engine goes on with an order whose caller has left.
         return await asyncio.shield(self._follow(call, method, args, engine))
@@ -131,26 +135,26 @@ class Health:
         reached = asyncio.ensure_future(call("is_sleeping", engine=engine))
         answer = asyncio.ensure_future(call(method, *args, engine=engine))
         await asyncio.gather(reached, return_exceptions=True)
-        order = _ORDERS.get(method)
-        if order in _SUSPENDING:
-            self._orders.note(order)
-        kind = _CALLS.get(method)
+        mode = _MODES.get(method)
+        if mode in _SUSPENDING:
+            self._calls.record(mode)
+        kind = _BLOCKING.get(method)
         try:
-            with nullcontext() if kind is None else self._orders.running(kind):
+            with nullcontext() if kind is None else self._calls.running(kind):
                 result = await answer
         except Exception:
-            if order in _SUSPENDING and not await call("is_sleeping", engine=engine):
-                self._orders.note(Order.RUN)  # The engine has refused, and goes on serving.
+            if mode in _SUSPENDING and not await call("is_sleeping", engine=engine):
+                self._calls.record(Mode.RUN)  # The engine has refused, and goes on serving.
             raise
         # A wake-up may be partial, and resuming does not bring back the weights of an engine that sleeps.
-        if order is Order.RUN and self._sleeps() and await call("is_sleeping", engine=engine):
-            order = Order.SLEEP
-        if order is not None:
-            self._orders.note(order)
+        if mode is Mode.RUN and self._is_asleep() and await call("is_sleeping", engine=engine):
+            mode = Mode.SLEEP
+        if mode is not None:
+            self._calls.record(mode)
         return result
 
     async def scale(self, scale: Callable[..., Awaitable[None]], *args: Any, **kwargs: Any) -> None:
-        with self._orders.running(Call.SCALING):
+        with self._calls.running(Blocking.SCALING):
             await scale(*args, **kwargs)
 
     def pass_probes(

@@ -19,21 +19,21 @@ from types import MethodType
 from typing import Any
 
 from turnstile.inflight.turn import Turn, current_turn
-from turnstile_vllm import fit
+from turnstile_vllm import compatibility
 from turnstile_vllm.admission import Admission
 from turnstile_vllm.calls import Calls
-from turnstile_vllm.chats import Chats
+from turnstile_vllm.chats import ChatHooks
 from turnstile_vllm.command import Command
 from turnstile_vllm.harmony import Harmony
 from turnstile_vllm.harmony_events import HarmonyEvents
 from turnstile_vllm.harmony_prompts import HarmonyPrompts
-from turnstile_vllm.health import Health
+from turnstile_vllm.health import EngineHealth
 from turnstile_vllm.lifecycle import Lifecycle
 from turnstile_vllm.outputs import Outputs
 from turnstile_vllm.prefills import Prefills
 from turnstile_vllm.prompts import Prompts
 from turnstile_vllm.rescue import Rescue
-from turnstile_vllm.responses import Responses
+from turnstile_vllm.responses import ResponseHooks
 from turnstile_vllm.resuming import Parsers
 from turnstile_vllm.tokenizing import Tokenizing
 from turnstile_vllm.tracing import Tracing
@@ -72,13 +72,13 @@ HOOKS = (
          "The objects that serve each API."),
 
     # Opening a turn
-    Hook(f"{_CHAT}.create_chat_completion", "request raw_request", Chats.create,
+    Hook(f"{_CHAT}.create_chat_completion", "request raw_request", ChatHooks.create,
          "To add a stored history after validation."),
-    Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._create_responses", "request", Responses.create,
+    Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._create_responses", "request", ResponseHooks.create,
          "The same, and to run in the background on our store. It is inside vLLM's clean-up of a refusal."),
-    Hook(f"{_RENDER_ROUTES}.render_chat_request", "request raw_request", Chats.create,
+    Hook(f"{_RENDER_ROUTES}.render_chat_request", "request raw_request", ChatHooks.create,
          "To give a request that is only rendered the same history."),
-    Hook(f"{_RENDER_ROUTES}.render_responses_request", "request", Responses.create,
+    Hook(f"{_RENDER_ROUTES}.render_responses_request", "request", ResponseHooks.create,
          "The same."),
     Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._check_model", "request", None,
          "To refuse to count for a model that is not served."),
@@ -87,7 +87,7 @@ HOOKS = (
          "To continue a last assistant message, whether the request is answered, counted or rendered."),
     Hook(f"{_RESPONSES}.protocol:ResponsesRequest.input_item_parsing", "", None,
          "To turn stored items into vLLM's."),
-    Hook("vllm.entrypoints.anthropic.api_router:create_error_response", "message", Chats.error_response,
+    Hook("vllm.entrypoints.anthropic.api_router:create_error_response", "message", ChatHooks.error_response,
          "This route catches every exception, and would give a refusal of ours the wrong status."),
     Hook(f"{_CHAT}._get_data_parallel_rank", "raw_request", None,
          "To find the engine that a refused request was meant for."),
@@ -147,9 +147,9 @@ HOOKS = (
     Hook("vllm.v1.engine:EngineCoreRequest",
          "prompt_token_ids prompt_embeds mm_features reasoning_ended reasoning_parser_kwargs", None,
          "To make that request from the first, with its adapter, salt, priority and media."),
-    Hook(f"{_MESSAGES}.messages_full_converter", "generator", Chats.as_message,
+    Hook(f"{_MESSAGES}.messages_full_converter", "generator", ChatHooks.as_message,
          "To say that a thought was closed: Anthropic's reply takes over no field that it does not know."),
-    Hook(f"{_MESSAGES}.message_stream_converter", "generator", Chats.as_message_stream,
+    Hook(f"{_MESSAGES}.message_stream_converter", "generator", ChatHooks.as_message_stream,
          "The same, for a stream."),
 
     # Aborting it
@@ -181,22 +181,22 @@ HOOKS = (
     Hook(f"{_RESPONSES}.serving:reuse_streamed_item_ids", "", HarmonyEvents.reuse_ids,
          "To store every item under the id that its stream gave it, so that a reference finds it."),
     Hook("vllm.entrypoints.anthropic.serving:_to_anthropic_stop_reason",
-         "finish_reason stop_reason tool_used tool_complete", Chats.anthropic_stop_reason,
+         "finish_reason stop_reason tool_used tool_complete", ChatHooks.anthropic_stop_reason,
          "It takes a call for finished if its arguments are JSON, which some parsers make of any fragment."),
 
     # Committing it
-    Hook(f"{_CHAT}.chat_completion_full_generator", "request", Chats.complete,
+    Hook(f"{_CHAT}.chat_completion_full_generator", "request", ChatHooks.complete,
          "To see the reply as it was parsed for the client."),
-    Hook(f"{_CHAT}.chat_completion_stream_generator_raw", "request", Chats.stream,
+    Hook(f"{_CHAT}.chat_completion_stream_generator_raw", "request", ChatHooks.stream,
          "The same, and to commit before the last chunk."),
     Hook(f"{_RESPONSES}.serving:OpenAIServingResponses.responses_full_generator", "request",
-         Responses.complete,
+         ResponseHooks.complete,
          "The same. A stream ends through it too."),
     Hook(f"{_RESPONSES}.serving:OpenAIServingResponses.responses_stream_generator", "request",
-         Responses.stream,
+         ResponseHooks.stream,
          "To correct a stream's first and last events."),
     Hook(f"{_RESPONSES}.serving:OpenAIServingResponses._convert_generation_error_to_streaming_response", "",
-         Responses.generation_error,
+         ResponseHooks.generation_error,
          "vLLM fails to make an event of an error in the engine, and loses its cause on the way."),
     Hook(f"{_RESPONSES}.utils:construct_chat_messages_with_tool_call", "", None,
          "To turn a reply's items into messages just as vLLM will when they are resent."),
@@ -212,11 +212,11 @@ HOOKS = (
          "To add to that span, which vLLM starts and ends in one call."),
 
     # The probes
-    Hook(f"{_CLIENT}._call_utility_async", "method engine", Health.call,
+    Hook(f"{_CLIENT}._call_utility_async", "method engine", EngineHealth.call,
          "To know when an operator's order pauses an engine or blocks its loop, and to ping one of several."),
-    Hook(f"{_ENGINE}.scale_elastic_ep", "", Health.scale,
+    Hook(f"{_ENGINE}.scale_elastic_ep", "", EngineHealth.scale,
          "The same. vLLM's own flag covers only the last part of a scaling."),
-    Hook(f"{_SCALING}.__call__", "scope receive send", Health.pass_probes,
+    Hook(f"{_SCALING}.__call__", "scope receive send", EngineHealth.pass_probes,
          "While scaling it answers 503 on all but `/health`, and a 503 from `/live` restarts the pod."),
 
     # The server's end
@@ -232,7 +232,7 @@ HOOKS = (
 
 def check(*instances: object) -> None:
     """Raises `StartError` for any of `faults`."""
-    fit.require(faults(*instances))
+    compatibility.require(faults(*instances))
 
 
 def faults(*instances: object, table: Sequence[Hook] = HOOKS) -> Iterator[str]:
@@ -250,7 +250,7 @@ def faults(*instances: object, table: Sequence[Hook] = HOOKS) -> Iterator[str]:
                 present = name in inspect.signature(target).parameters
             if not present:
                 yield f"{hook.target} has no `{name}`"
-        if hook.handler and not fit.stands_in(hook.handler, target):
+        if hook.handler and not compatibility.can_replace(hook.handler, target):
             yield f"{hook.target} has parameters that {hook.handler.__qualname__} does not take"
 
 

@@ -11,11 +11,11 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from turnstile.gateway import Gateway
 from turnstile.settings import Settings
 from turnstile_vllm.command import ENGINE_DIED, SHUTDOWN_MARGIN
-from turnstile_vllm.health import Health
+from turnstile_vllm.health import EngineHealth
 
 
 class Lifecycle:
-    def __init__(self, engine: AsyncLLM, gateway: Gateway, health: Health, state: State) -> None:
+    def __init__(self, engine: AsyncLLM, gateway: Gateway, health: EngineHealth, state: State) -> None:
         self._engine = engine
         self._gateway = gateway
         self._health = health

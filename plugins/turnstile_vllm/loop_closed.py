@@ -21,10 +21,10 @@ def is_closed(turn: Turn) -> bool:
     return any(choice.forced for choice in turn.choices)
 
 
-def tell(turn: Turn, told: Any) -> None:
-    """`told` is a finished choice of a chat completion."""
-    if turn.options.closes_thoughts and turn.choices[told.index].forced:
-        told.loop_closed = True
+def in_choice(turn: Turn, sent: Any) -> None:
+    """`sent` is a finished choice of a chat completion."""
+    if turn.options.closes_thoughts and turn.choices[sent.index].forced:
+        sent.loop_closed = True
 
 
 async def in_chunks(turn: Turn, chunks: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
@@ -32,7 +32,7 @@ async def in_chunks(turn: Turn, chunks: AsyncGenerator[Any, None]) -> AsyncGener
         async for chunk in chunks:
             for choice in getattr(chunk, "choices", ()):  # An error has none.
                 if choice.finish_reason:
-                    tell(turn, choice)
+                    in_choice(turn, choice)
             yield chunk
 
 

@@ -1,4 +1,4 @@
-"""Every name of vLLM's that the plugins use. `make names` writes this file, and `fit` checks it at start.
+"""Every name of vLLM's that the plugins use. `make names` writes this file for the start-up check.
 
 A line has a module, a class or a function, and then the names that we use of it. Those of a function are
 attributes that it reads or sets on another object. A call has its arguments: `_` for one given by position,

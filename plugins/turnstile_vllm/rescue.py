@@ -127,7 +127,7 @@ class Rescue:
                 if not choice.ending:  # With an ending, this is the last output that we made up for it.
                     continue
             elif old_id in self._sequels:
-                _disguise(output, old_id)
+                _relabel(output, old_id)
                 if output.finished:
                     del self._sequels[old_id]
             kept.append(output)
@@ -174,7 +174,7 @@ def _append(output: EngineCoreOutput, forced: Sequence[int]) -> None:
         )
 
 
-def _disguise(output: EngineCoreOutput, old_id: str) -> None:
+def _relabel(output: EngineCoreOutput, old_id: str) -> None:
     output.request_id = old_id
     # The request has been queued and prefilled once already, and the metrics keep those figures.
     output.prefill_stats = None

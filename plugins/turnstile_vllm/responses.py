@@ -32,7 +32,7 @@ from turnstile_vllm.surrogates import restore_escapes
 _UNFINISHED = ("in_progress", "incomplete")
 
 
-class Responses:
+class ResponseHooks:
     def __init__(self, model: Model, calls: Calls) -> None:
         self._model = model
         self._calls = calls

@@ -26,7 +26,7 @@ _SHORT = 512
 _SLICE = 2**16
 _SLICE_ERROR = 64
 """More tokens than slicing a text at one place can add."""
-_SUSPECT_CHARACTERS = 16
+_MOST_CHARACTERS_A_TOKEN = 16
 """So many characters for each token of context are more than any prose that fits."""
 
 
@@ -51,23 +51,25 @@ class Tokenizing:
             and not (flags[id_].lstrip or flags[id_].single_word or flags[id_].normalized)
             and not marker[0].isspace()
         }
-        cuts = {
+        split_at = {
             marker: id_
             for marker, id_ in candidates.items()
             if await PieceCache({marker: id_}, self._encode, size).is_exact()
         }
         terminator = profile.layout.terminator
         # If it closes questions too, openers would only double the number of pieces.
-        if terminator in cuts and terminator in profile.layout.prompt:
-            cuts = {marker: id_ for marker, id_ in cuts.items() if marker in (terminator, *profile.leftovers)}
-        if cuts:
-            self._cache = PieceCache(cuts, self._encode, size, vocabulary.added.values())
+        if terminator in split_at and terminator in profile.layout.prompt:
+            split_at = {
+                marker: id_ for marker, id_ in split_at.items() if marker in (terminator, *profile.leftovers)
+            }
+        if split_at:
+            self._cache = PieceCache(split_at, self._encode, size, vocabulary.added.values())
         else:
             logger.info("This tokenizer and template offer no safe cut, so every prompt is tokenized whole.")
 
     async def encode(self, text: str, turn: Turn) -> list[int]:
         """A marked spelling matches no cut, and a piece's marks are part of its key in the cache."""
-        await self.refuse_hopeless(text)
+        await self.refuse_if_too_long(text)
         if self._cache and turn.owner is not None and len(text) > _SHORT:
             return await self._cache.encode(text, (turn.owner, turn.options.cache_salt))
         return await self._encode(text)
@@ -80,15 +82,15 @@ class Tokenizing:
         ids: list[int] = (await self._tokenize({"prompt": text}, _PLAIN))["prompt_token_ids"]
         return ids
 
-    def is_suspect(self, characters: int) -> bool:
-        return characters > max(self._context * _SUSPECT_CHARACTERS, 4 * _SLICE)
+    def is_very_long(self, characters: int) -> bool:
+        return characters > max(self._context * _MOST_CHARACTERS_A_TOKEN, 4 * _SLICE)
 
-    async def refuse_hopeless(self, text: str) -> None:
+    async def refuse_if_too_long(self, text: str) -> None:
         """Tokenize a suspiciously long text only until it overflows, in slices, so that others can too."""
-        if not self.is_suspect(len(text)):
+        if not self.is_very_long(len(text)):
             return
-        unread = len(MARK) if MARK in text else 0  # At most one mark goes with each token.
-        least = len(text) // (self._tokenizer.max_chars_per_token + unread)
+        mark_length = len(MARK) if MARK in text else 0  # At most one mark goes with each token.
+        least = len(text) // (self._tokenizer.max_chars_per_token + mark_length)
         counted = 0
         for start in range(0, len(text), _SLICE):
             if max(least, counted) >= self._context:
@@ -118,7 +120,7 @@ class Tokenizing:
             if prompt.keys() == {"prompt"} and self._is_plain(params):
                 prompt = {**prompt, "prompt_token_ids": await self.encode(text, turn)}
             else:
-                await self.refuse_hopeless(text)
+                await self.refuse_if_too_long(text)
         # Without its limit vLLM tokenizes to the end, which gives the true count.
         params = replace(params, max_total_tokens=None)
         tokenized = await tokenize(await self._marked.for_vllm(prompt, params), params)

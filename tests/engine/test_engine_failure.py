@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support import orders
+from tests.support import admin_calls
 from tests.support.apis import PATHS, ask, ask_later, user
 from tests.support.checkpoint import tokenizer, write_checkpoint
 from tests.support.live import ENDLESS, Running
@@ -29,7 +29,7 @@ SERVING, STUCK = (200, "ready", 200, "live"), (503, "stuck", 503, "stuck")
 def doomed(tmp_path_factory, receiver):
     folder = tmp_path_factory.mktemp("doomed")
     model = write_checkpoint(folder / "checkpoint", adds_bos=True)
-    flags = [*SCRIPTED, *FLAGS, *orders.FLAGS, *receiver.flags]
+    flags = [*SCRIPTED, *FLAGS, *admin_calls.FLAGS, *receiver.flags]
     with Server(folder, *flags, model=model, **VARIABLES, **FORKED, **receiver.variables) as started:
         yield started
 
@@ -37,7 +37,7 @@ def doomed(tmp_path_factory, receiver):
 @pytest.fixture(scope="module")
 def several(tmp_path_factory):
     folder = tmp_path_factory.mktemp("several")
-    with Server(folder, "--api-server-count", "2", *orders.FLAGS, **VARIABLES, **FORKED) as started:
+    with Server(folder, "--api-server-count", "2", *admin_calls.FLAGS, **VARIABLES, **FORKED) as started:
         eventually(lambda: started.log.count("Application startup complete") == 2, 300)
         yield started
 
@@ -136,7 +136,7 @@ def test_a_closed_thought_has_one_span_and_is_logged_by_the_callers_id(doomed, t
     ],
     ids=lambda steps: " ".join(path for path, _ in steps),
 )
-def test_the_probes_follow_an_operators_orders_at_once(doomed, steps):
+def test_the_probes_follow_admin_calls_at_once(doomed, steps):
     for path, why in steps:
         order(doomed, path)
         assert told(doomed.http) == (suspended(why) if why else SERVING)

@@ -10,7 +10,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from tests.support.server import ROOT
 from turnstile.errors import StartError
-from turnstile_vllm import fit, health, hooks, names, releases, speedups
+from turnstile_vllm import compatibility, health, hooks, names, releases, speedups
 
 
 def test_a_parameter_that_has_gone_stops_the_start(monkeypatch):
@@ -75,20 +75,22 @@ def function(state):
     ],
 )
 def test_names_and_calls_are_checked_without_an_instance(monkeypatch, owner, present, missing):
-    monkeypatch.setattr(fit, owner, globals()[owner], raising=False)
-    assert list(fit.faults(f"{fit.__name__}:{owner} {present}")) == []
-    assert len(list(fit.faults(f"{fit.__name__}:{owner} {missing}"))) == len(missing.split())
+    monkeypatch.setattr(compatibility, owner, globals()[owner], raising=False)
+    assert list(compatibility.faults(f"{compatibility.__name__}:{owner} {present}")) == []
+    assert len(list(compatibility.faults(f"{compatibility.__name__}:{owner} {missing}"))) == len(
+        missing.split()
+    )
 
 
 def test_every_fault_is_counted_and_the_first_are_named():
-    faults = fit.faults("vllm.gone a\nvllm:Gone a\nvllm envs a b c d e")
+    faults = compatibility.faults("vllm.gone a\nvllm:Gone a\nvllm envs a b c d e")
     with pytest.raises(StartError, match=r"no vllm\.gone; there is no vllm:Gone; .*vllm:c; and 2 more\.$"):
-        fit.require(faults)
+        compatibility.require(faults)
 
 
 def test_the_names_excused_on_this_release_are_those_that_it_lacks(monkeypatch):
-    monkeypatch.setattr(fit, "ABSENT", set())
-    assert set(fit.faults(names.SERVER)) == {f"there is no {name}" for name in releases.ABSENT}
+    monkeypatch.setattr(compatibility, "ABSENT", set())
+    assert set(compatibility.faults(names.SERVER)) == {f"there is no {name}" for name in releases.ABSENT}
 
 
 def test_every_call_on_an_engine_is_known_to_the_probes_or_known_to_be_quick():
@@ -98,7 +100,7 @@ def test_every_call_on_an_engine_is_known_to_the_probes_or_known_to_be_quick():
     )
     within_a_scaling = "commit_prepared_elastic_ep reinitialize_distributed"
     called = set(re.findall(r'call_utility\w*_async\(\s*"(\w+)"', inspect.getsource(core_client)))
-    assert called - {*health._CALLS, *health._ORDERS, *quick.split()} == set(within_a_scaling.split())
+    assert called - {*health._BLOCKING, *health._MODES, *quick.split()} == set(within_a_scaling.split())
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_every_call_on_an_engine_is_known_to_the_probes_or_known_to_be_quick():
 def test_a_part_that_only_a_speedup_needs_does_not_stop_the_start(monkeypatch, owner, name, speedup):
     before = set(speedups.skipped())
     monkeypatch.delattr(f"{owner}.{name}")
-    assert not [*fit.faults(names.SERVER), *hooks.faults()]
+    assert not [*compatibility.faults(names.SERVER), *hooks.faults()]
     assert any(
         f"`{speedup}` is skipped" in line and name in line for line in set(speedups.skipped()) - before
     )

@@ -2,21 +2,20 @@
 
 import json
 import random
-from importlib.metadata import distribution
 
 import pytest
 
 from tests.support.apis import PATHS, ask, assistant, events_of, post, user
 from tests.support.checkpoint import tokenizer, write_checkpoint
+from tests.support.qwen3 import QWEN3_FLAGS
 from tests.support.script import ids, say
 from tests.support.server import OTHER_KEY, PUPPET
 from tests.support.stock import side_by_side
 from tests.support.streams import AWKWARD, written_alike
 
-QWEN3 = distribution("trl").locate_file("trl/chat_templates/qwen3.jinja")
 FLAGS = [
-    *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"),
-    *("--chat-template", QWEN3, "--trust-request-chat-template", "--max-num-batched-tokens", "65536"),
+    *QWEN3_FLAGS,
+    *("--trust-request-chat-template", "--max-num-batched-tokens", "65536"),
     *("--max-num-seqs", "256", "--middleware", "tests.support.renders.Counting"),
 ]
 END = "<|endoftext|>"

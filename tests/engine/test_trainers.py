@@ -17,8 +17,8 @@ from tests.support.processes import eventually
 from tests.support.script import say
 from tests.support.server import BIN, FORKED, SCRIPTED, Server
 from turnstile.api.exempt import is_exempt
+from turnstile_vllm.admin_calls import AdminCalls, Mode
 from turnstile_vllm.command import Command
-from turnstile_vllm.orders import Order, Orders
 
 MODULE = (BIN / "python", "-m", "vllm.entrypoints.openai.api_server", "--model")
 
@@ -71,9 +71,9 @@ def test_a_trainers_own_flags_are_left_as_they_were_parsed():
 
 def test_api_processes_that_a_trainer_starts_itself_need_no_folder_for_metrics(monkeypatch):
     monkeypatch.delenv("PROMETHEUS_MULTIPROC_DIR", raising=False)
-    orders = Orders(index=1, count=2)
-    orders.note(Order.PAUSE)
-    assert orders.last_given(Order.PAUSE) > orders.last_given(Order.RUN)
+    calls = AdminCalls(index=1, count=2)
+    calls.record(Mode.PAUSE)
+    assert calls.last_set(Mode.PAUSE) > calls.last_set(Mode.RUN)
 
 
 def test_a_drain_keeps_held_streams_alive_and_lets_them_be_resumed(trained):

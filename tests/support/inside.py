@@ -55,17 +55,17 @@ class Inside:
             go_on(rescue, *args)
 
         AsyncMPClient.add_request_async, Rescue.go_on = losing, watched
-        self.short_cuts, run = 0, Feed.run
+        self.runs, run = 0, Feed.run
 
         def counted(*args):
-            self.short_cuts += 1
+            self.runs += 1
             return run(*args)
 
         Feed.run = counted
 
     async def __call__(self, scope, receive, send):
         if scope.get("path") == "/short-cuts":
-            return await JSONResponse(self.short_cuts)(scope, receive, send)
+            return await JSONResponse(self.runs)(scope, receive, send)
         if scope.get("path") != "/tables":
             return await self.app(scope, receive, send)
         state = scope["app"].state

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from turnstile import settings as configuration
 from turnstile.errors import StartError
 from turnstile.gateway import Gateway
-from turnstile_vllm import fit, hooks, names
+from turnstile_vllm import compatibility, hooks, names
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -74,7 +74,7 @@ def _apply(speedups: tuple[str, ...], target: object) -> None:
 def _why_skipped(name: str) -> str | None:
     """The module is imported only once its imports are known to be there."""
     used = "\n".join(names.SPEEDUPS[one].strip() for one in (name, *_BUILT_ON.get(name, ())))
-    fault = next(fit.faults(used), None) or next(
+    fault = next(compatibility.faults(used), None) or next(
         hooks.faults(table=getattr(import_module(f"{__name__}.{name}"), "HOOKS", ())), None
     )
     return fault and f"The speed-up `{name}` is skipped: {fault}."

@@ -42,7 +42,7 @@ class Deltas:
         if not is_simple or turn.options.storage.background:
             return write(request, sampling_params, result_generator, context, *args, **kwargs)
         feed = Feed(request, result_generator, _last_output)
-        return _short_cut(
+        return _fast_path(
             turn, feed, write(request, sampling_params, _contexts(feed, context), context, *args, **kwargs)
         )
 
@@ -87,7 +87,7 @@ async def _contexts(feed: Feed[SimpleContext], context: SimpleContext) -> Contex
         context.response_parser = feed.parser
 
 
-async def _short_cut(turn: Turn, feed: Feed[SimpleContext], events: Events) -> Events:
+async def _fast_path(turn: Turn, feed: Feed[SimpleContext], events: Events) -> Events:
     added, is_summary_due = 0, False
     async with aclosing(feed.source), aclosing(events):
         async for event in events:

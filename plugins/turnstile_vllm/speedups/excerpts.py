@@ -19,7 +19,7 @@ from turnstile.history.messages import Message, has_media
 from turnstile.inflight.turn import Turn
 from turnstile.renderings import Renderings, keys_of, last_reply
 from turnstile_vllm.escaping import Rendered
-from turnstile_vllm.prompts import RenderWhole
+from turnstile_vllm.request_template import RenderWhole
 from turnstile_vllm.speedups import Serving
 
 _FEW_MESSAGES = 48
@@ -31,7 +31,7 @@ def apply(serving: Serving) -> None:
     renderer: Any = serving.llm.renderer
     # Under `all`, one reply can decide how the markers of every other are escaped.
     if type(renderer) is HfRenderer and settings.escape_control_tokens != Escape.ALL:
-        serving.prompts.short_cut = Excerpts(renderer, settings.token_cache_size // 2)
+        serving.prompts.fast_path = Excerpts(renderer, settings.token_cache_size // 2)
 
 
 class _Source(NamedTuple):

@@ -41,7 +41,7 @@ class Engines:
     def __init__(self) -> None:
         self._configs: list[PrefixHashConfig | None] = []
 
-    def greet(self, take: Callable[[object, bytes], None], client: object, payload: bytes) -> None:
+    def record(self, take: Callable[[object, bytes], None], client: object, payload: bytes) -> None:
         take(client, payload)
         if payload:
             self._configs.append(msgpack.decode(payload, type=EngineCoreReadyResponse).prefix_hash_config)
@@ -141,7 +141,7 @@ _ENGINES = Engines()
 
 # fmt: off
 HOOKS = (
-    Hook("vllm.v1.engine.core_client:MPClient._apply_ready_response", "payload", Engines.greet,
+    Hook("vllm.v1.engine.core_client:MPClient._apply_ready_response", "payload", Engines.record,
          "It reads how an engine hashes, and does not keep it."),
     Hook("vllm.v1.engine.core_client:_with_packed_prompt", "request", Hashing.pack,
          "It makes the copy of a request that the engine is sent."),

@@ -52,7 +52,7 @@ class PlainStreams:
         if (counts and self._format.has_every_chunk) or not _is_plain(turn, request):
             return write(request, outputs, *args, **kwargs)
         feed = Feed(request, outputs, lambda output: output)
-        return self._short_cut(turn, feed, write(request, feed.outputs(), *args, **kwargs))
+        return self._fast_path(turn, feed, write(request, feed.outputs(), *args, **kwargs))
 
     def make_parser(self, turn: Turn, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         parser = make(*args, **kwargs)
@@ -60,7 +60,7 @@ class PlainStreams:
             feed.parser = parser
         return feed or parser
 
-    async def _short_cut(self, turn: Turn, feed: Feed[RequestOutput], chunks: Chunks) -> Chunks:
+    async def _fast_path(self, turn: Turn, feed: Feed[RequestOutput], chunks: Chunks) -> Chunks:
         is_summary_due = False
         async with aclosing(feed.source), aclosing(chunks):
             self._without_parser[turn] = feed  # vLLM makes the parser on its way to the first chunk.

@@ -42,7 +42,7 @@ def faults(uses: str) -> Iterator[str]:
                 continue
             if not _has(owner, name):
                 yield f"there is no {full_name}"
-            elif "(" in use and (error := _refusal(owner, name, list(filter(None, arguments.split(","))))):
+            elif "(" in use and (error := _call_error(owner, name, list(filter(None, arguments.split(","))))):
                 yield f"{full_name} cannot be called with ({arguments}): {error}"
 
 
@@ -63,7 +63,7 @@ def _instance_attributes(cls: type) -> set[str]:
     return {*inspect.get_annotations(cls), *(step.argval for step in steps if step.opname == "STORE_ATTR")}
 
 
-def _refusal(owner: Any, name: str, arguments: list[str]) -> str | None:
+def _call_error(owner: Any, name: str, arguments: list[str]) -> str | None:
     """Why a call with these arguments would raise `TypeError`."""
     try:
         signature = inspect.signature(getattr(owner, name, None))  # type: ignore[arg-type]
@@ -79,7 +79,7 @@ def _refusal(owner: Any, name: str, arguments: list[str]) -> str | None:
     return None
 
 
-def stands_in(handler: Callable[..., Any], target: Callable[..., Any]) -> bool:
+def can_replace(handler: Callable[..., Any], target: Callable[..., Any]) -> bool:
     """Whether a hook's handler takes all that vLLM may pass to its target, each in the right place."""
     ours = inspect.signature(handler)
     own = [name for name in ours.parameters if name in ("self", "turn")] + ["the original"]

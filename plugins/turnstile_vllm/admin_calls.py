@@ -13,7 +13,7 @@ from enum import IntEnum
 from pathlib import Path
 
 
-class Call(IntEnum):
+class Blocking(IntEnum):
     """The kinds of order that block an engine's loop. Its column counts those that are running."""
 
     WORKER = 0
@@ -23,7 +23,7 @@ class Call(IntEnum):
     SCALING = 2
 
 
-class Order(IntEnum):
+class Mode(IntEnum):
     """Its column says when it was last given, on the monotonic clock, which the processes share."""
 
     RUN = 3
@@ -31,11 +31,11 @@ class Order(IntEnum):
     SLEEP = 5
 
 
-_COLUMNS = len(Call) + len(Order)
+_COLUMNS = len(Blocking) + len(Mode)
 _DOUBLE = 8
 
 
-class Orders:
+class AdminCalls:
     def __init__(self, index: int, count: int) -> None:
         """This is API process `index` of `count`."""
         self._cells = memoryview(_memory(count)).cast("d")
@@ -43,23 +43,23 @@ class Orders:
         for column in range(_COLUMNS):  # An earlier server may have left the file behind.
             self._cells[self._row + column] = 0.0
 
-    def note(self, order: Order) -> None:
-        self._cells[self._row + order] = time.monotonic()
+    def record(self, mode: Mode) -> None:
+        self._cells[self._row + mode] = time.monotonic()
 
-    def last_given(self, *orders: Order) -> float:
+    def last_set(self, *modes: Mode) -> float:
         """0 if none of them ever was."""
-        return max(max(self._cells[order::_COLUMNS]) for order in orders)
+        return max(max(self._cells[mode::_COLUMNS]) for mode in modes)
 
     @contextmanager
-    def running(self, call: Call) -> Iterator[None]:
-        self._cells[self._row + call] += 1
+    def running(self, kind: Blocking) -> Iterator[None]:
+        self._cells[self._row + kind] += 1
         try:
             yield
         finally:
-            self._cells[self._row + call] -= 1
+            self._cells[self._row + kind] -= 1
 
-    def is_running(self, *calls: Call) -> bool:
-        return any(any(self._cells[call::_COLUMNS]) for call in calls)
+    def is_running(self, *kinds: Blocking) -> bool:
+        return any(any(self._cells[kind::_COLUMNS]) for kind in kinds)
 
 
 def _memory(processes: int) -> mmap.mmap:
@@ -69,7 +69,7 @@ def _memory(processes: int) -> mmap.mmap:
     if processes == 1 or not folder:
         return mmap.mmap(-1, size)
     # An operator's own folder may serve several servers.
-    path = Path(folder) / f"turnstile-{os.getppid()}.orders"
+    path = Path(folder) / f"turnstile-{os.getppid()}.admin-calls"
     with path.open("a+b") as file:
         file.truncate(size)
         return mmap.mmap(file.fileno(), size)

@@ -21,29 +21,29 @@ async def blame(
     error: Exception, history: Sequence[Item], render: Callable[[Sequence[Message]], Awaitable[object]]
 ) -> Refusal | None:
     """The `error` with the name of the item that causes it. None if the `history` is not the cause."""
-    told = create_error_response(error).error
+    reported = create_error_response(error).error
 
     async def fails(length: int) -> bool:
         try:
             await render(_ending_in_a_question(to_messages(history[:length])))
         except Exception as again:  # A template is free to raise anything.
-            return create_error_response(again).error == told
+            return create_error_response(again).error == reported
         return False
 
-    sound, failing = 0, len(history)
-    if not history or not await fails(failing) or await fails(sound):
+    passing, failing = 0, len(history)
+    if not history or not await fails(failing) or await fails(passing):
         return None
-    while failing - sound > 1:
+    while failing - passing > 1:
         # To part a call from its result can be an error in itself, so cut after a message if there is one.
-        lengths = range(sound + 1, failing)
-        cuts = [length for length in lengths if history[length - 1]["type"] == "message"] or lengths
-        cut = cuts[len(cuts) // 2]
-        sound, failing = (sound, cut) if await fails(cut) else (cut, failing)
+        lengths = range(passing + 1, failing)
+        candidates = [length for length in lengths if history[length - 1]["type"] == "message"] or lengths
+        middle = candidates[len(candidates) // 2]
+        passing, failing = (passing, middle) if await fails(middle) else (middle, failing)
     return Refusal(
-        f"The stored item {history[sound]['id']} cannot be used: {told.message.rstrip('.')}. "
+        f"The stored item {history[passing]['id']} cannot be used: {reported.message.rstrip('.')}. "
         "Delete it, or the response that holds it.",
-        told.param,
-        HTTPStatus(told.code),
+        reported.param,
+        HTTPStatus(reported.code),
     )
 
 
