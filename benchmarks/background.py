@@ -1,7 +1,8 @@
 """What the events of background responses cost other streams: `python -m benchmarks.background [STORE...]`.
 
-One plain stream is timed while 64 responses run beside it on the same server, in steps of 20 ms. Those are
-stored foreground streams, which log nothing, or background ones: alone, or each resumed by a second client.
+One plain stream is timed while 64 responses run beside it on the same server, in steps of 20 ms. The 64 are
+run in three ways: as stored foreground streams, which log no events; as background responses; and as
+background responses that are each resumed by a second client.
 """
 
 import asyncio
@@ -53,7 +54,7 @@ async def measure(server, way):
     async with httpx.AsyncClient(base_url=server.url, headers=server.http.headers, timeout=120) as client:
         cpu, writes = spent()
         timed, *_ = await asyncio.gather(gaps(server), *(other(server, way, client) for _ in range(OTHERS)))
-        await asyncio.sleep(0.5)  # For the last batches.
+        await asyncio.sleep(0.5)  # Let the last batches of events be written.
         cpu_after, writes_after = spent()
     return (
         statistics.mean(timed),

@@ -38,7 +38,7 @@ def started(store):
 
 
 async def at_once(server, count, script=None, **fields):
-    """The answers of those that were not refused, and the seconds that all took."""
+    """Send `count` requests at once. Returns the answers that were not refusals, and the total seconds."""
 
     async def answer():
         try:

@@ -11,7 +11,7 @@ from tests.support.server import KEY
 
 @asynccontextmanager
 async def stream(server, body, path=PATHS["chat"]):
-    """Yields the reader, and the time at which the request was sent. Leaving hangs up."""
+    """Yields the reader, and the time at which the request was sent. Leaving the block disconnects."""
     content = json.dumps(body).encode()
     head = (
         f"POST {path} HTTP/1.1\r\nHost: bench\r\nAuthorization: Bearer {KEY}\r\nConnection: close\r\n"
@@ -29,7 +29,7 @@ async def stream(server, body, path=PATHS["chat"]):
 
 
 async def seconds_until(server, body, mark, path=PATHS["chat"]):
-    """From sending the request to the first sight of `mark`. The rest of the reply is read too."""
+    """The seconds from sending the request until `mark` arrives. The rest of the reply is read too."""
     async with stream(server, body, path) as (reader, sent):
         await reader.readuntil(mark)
         seconds = time.perf_counter() - sent

@@ -24,7 +24,7 @@ WORDS = ["owl", "barn", "night", "field", "mouse", "flies", "over", "the", "quie
 
 
 class History:
-    """A conversation, or else a chain. With no engine, all its time is that of loading and committing."""
+    """A conversation, or a chain if none is given. There is no engine, so a turn only loads and commits."""
 
     def __init__(self, sessions, conversation=None):
         self.sessions, self.conversation, self.last = sessions, conversation, None

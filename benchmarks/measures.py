@@ -19,7 +19,7 @@ def streamed(script, api="chat", **fields):
 
 
 async def cpu_of(server, *requests):
-    """Seconds of the frontend's processor time."""
+    """The seconds of processor time that the frontend spends while `requests` run."""
     clock = ~frontend(server).pid << 3 | 2  # Linux's clock of that process's processor time.
     before = time.clock_gettime(clock)
     await asyncio.gather(*requests)
@@ -35,12 +35,15 @@ def new_conversation(server, history=()):
 
 
 def new_trajectory(server):
-    """The path at which a chat is recorded in it."""
+    """Create a trajectory, and return the path at which a chat is recorded in it."""
     return f"/v1/trajectories/{server.http.post('/v1/trajectories').json()['id']}{PATHS['chat']}"
 
 
 def first_token(server, workload, api="chat", *, stored=False):
-    """Each call takes one more step of the conversation. One with no history begins afresh."""
+    """A function that takes one more turn and times its first token.
+
+    If the workload has no history, every turn starts a new conversation.
+    """
     messages, fields = list(workload.history), dict(workload.fields)
     if stored:
         fields["conversation"] = new_conversation(server, messages)
@@ -48,7 +51,8 @@ def first_token(server, workload, api="chat", *, stored=False):
     async def take():
         new, script, reply = workload.step()
         body = streamed(script, api, messages=new if stored else [*messages, *new], max_tokens=400, **fields)
-        if len(script["say"]) > 2:  # An engine that ran on at full speed would take a core from the frontend.
+        # Slow the engine after the first token, or it would take a core from the frontend.
+        if len(script["say"]) > 2:
             body["vllm_xargs"]["later_ms"] = 2
         messages.extend([*new, reply] if messages else ())
         return 1000 * await seconds_until(server, body, MARK, PATHS[api])
@@ -57,7 +61,7 @@ def first_token(server, workload, api="chat", *, stored=False):
 
 
 async def cpu_per_token(server, streams, api="chat", script=None, path=None, **fields):
-    """With steps of 20 ms. Without a `script`, a reply is 150 words."""
+    """The frontend's CPU time a token, with steps of 20 ms. Without a `script`, a reply is 150 words."""
     tokens = len(script["say"]) if script else 150
     body = streamed((script or say()) | {"step_ms": 20}, api, max_tokens=tokens, **fields)
     seconds = await cpu_of(server, *(whole(server, body, path or PATHS[api]) for _ in range(streams)))
@@ -65,7 +69,10 @@ async def cpu_per_token(server, streams, api="chat", script=None, path=None, **f
 
 
 def cpu_per_step(server, workload, *, recorded):
-    """Each call takes one more step. One that is not recorded asks for logprobs, as a trainer then would."""
+    """A function that takes one more step of an agent, and returns the frontend's CPU time for it.
+
+    A step that is not recorded asks for logprobs, as a trainer without trajectories would.
+    """
     messages, path = list(workload.history), new_trajectory(server) if recorded else PATHS["chat"]
 
     async def take():
@@ -91,7 +98,7 @@ async def steps_after_hang_up(server):
 
 
 async def delay_by_a_stop(server):
-    """To the first word, with steps of 20 ms and a stop of 40 characters."""
+    """The time to the first word, with steps of 20 ms and a stop of 40 characters."""
     body = streamed(say(WORD, step_ms=20), max_tokens=16, stop="#" * 40)
     return 1000 * await seconds_until(server, body, b'"content":" ')
 

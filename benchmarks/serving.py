@@ -28,7 +28,7 @@ PATTERNS = {
     "2,000 states that never repeat": ["[a-m].{1000}!", "[^a-m].{1000}!"],
     "a chain of 250 anchors": [r"(?:.?(?:\b|\B)){125}!"],
 }
-"""Each but the first takes nearly all of a request's budget."""
+"""Each but the first uses nearly all of a request's budget for patterns."""
 
 
 def each(servers, measure, *args, **fields):
@@ -53,7 +53,7 @@ def first_tokens(servers, title, workload):
 
 
 def chat_rows(servers):
-    """Each row is its title, its rounds, and a function that prepares the ways to measure it."""
+    """Yields each row's title, its number of rounds, and a function that prepares the ways to measure it."""
     two = in_python(servers)
     yield "first token, short chat, ms", 500, lambda: {n: first_token(s, Chat(0)) for n, s in servers.items()}
     for tokens in (1000, 10_000, 100_000):

@@ -78,7 +78,7 @@ REFUSED = {
     "wrong tools": ("responses", {"tools": [{"type": 1}] * TOOLS}),
     "64 long patterns": ("chat", {"stop_regex": [f"{number:a>1024}" for number in range(64)]}),
 }
-"""Stock vLLM is spared these: some would hold it up for minutes."""
+"""These are not sent to stock vLLM, because some would block it for minutes."""
 
 
 def send(server, api, content):
@@ -88,7 +88,7 @@ def send(server, api, content):
 
 
 async def gap_during(server, work):
-    """What `work` gives in another process, and the longest gap meanwhile in a stream with steps of 5 ms."""
+    """The result of `work`, run in another process, and the longest gap meanwhile in a 5 ms stream."""
     body = request_body("completions", say(step_ms=5), stream=True, max_tokens=100_000)
     ours, theirs = get_context("fork").Pipe()
     sender = get_context("fork").Process(target=lambda: (theirs.recv(), theirs.send(work())))

@@ -5,7 +5,11 @@ import statistics
 
 
 async def sample(title, rounds, ways):
-    """The ways take turns in random order, so that drift hits them alike. A first round warms the caches."""
+    """Measure in each of `ways`, `rounds` times.
+
+    The ways take turns in random order, so that drift affects them alike. An extra first round warms the
+    caches.
+    """
     samples, dice = {name: [] for name in ways}, random.Random(title)
     for _ in range(rounds + 1):
         for name in dice.sample(list(ways), len(ways)):
@@ -14,7 +18,7 @@ async def sample(title, rounds, ways):
 
 
 def cell(values):
-    """The median, with the least and the greatest."""
+    """The median, followed by the range."""
     if not values:
         return ""
     median, least, most = (f"{float(f'{pick(values):.3g}'):g}" for pick in (statistics.median, min, max))

@@ -17,7 +17,7 @@ TURNS, ROUNDS = 100, 15
 
 
 def record(server, leaves):
-    """Half of its tokens are sampled. The last turn has a choice for each leaf."""
+    """Record a trajectory with `leaves` rollouts, and return its URL. Half of its tokens are sampled."""
     made, messages = server.http.post("/v1/trajectories").json(), []
     for turn in range(1, TURNS + 1):
         messages.append(user(f"{turn}" + " look" * 500))
@@ -41,7 +41,7 @@ def sleep(seconds):
 
 
 async def row(server, title, url):
-    """Each read is followed by a sleep as long, so that both meet the same machine."""
+    """Each read is compared with an equally long sleep just after it, so that both see the same load."""
     rounds = []
     for _ in range(ROUNDS):
         seconds, gap = await gap_during(server, partial(read, server, url))

@@ -9,7 +9,7 @@ from tests.support.checkpoint import tokenizer
 from tests.support.script import say
 
 WORD = " owl"
-"""Every reply begins with it."""
+"""Every reply begins with this word, by which a client sees the first token."""
 
 
 @cache
@@ -28,7 +28,7 @@ class Workload:
 
 
 class Chat(Workload):
-    """Messages of 250 tokens."""
+    """A chat of about `tokens` tokens, in messages of 250."""
 
     def __init__(self, tokens):
         super().__init__()

@@ -2,7 +2,7 @@
 
 
 def register() -> str | None:
-    """Name our platform to vLLM, but only where it was asked for and has no other."""
+    """Offer our platform to vLLM, but only if the user asked for the plugin and vLLM has no other."""
     from turnstile_cpu.detect import is_needed, obstacle
 
     return "turnstile_cpu.platform.TorchCpuPlatform" if is_needed() and not obstacle() else None

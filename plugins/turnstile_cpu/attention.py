@@ -29,11 +29,11 @@ class Request:
     """One request's part in a step."""
 
     queries: slice
-    """Its tokens in the batch."""
+    """Where the request's tokens are in the batch."""
     blocks: Tensor
     """The cache blocks that hold its context, in order."""
     length: int
-    """The tokens in its context, this step's included."""
+    """How many tokens its context has, including this step's."""
     visible: Tensor | None
     """[queries, length]: the causal mask, or None for a lone query, which sees everything."""
 
@@ -44,7 +44,7 @@ class Step(AttentionMetadata):
 
 
 class Builder(AttentionMetadataBuilder[Step]):
-    """Works out once a step what every layer needs."""
+    """Computes, once for each step, the metadata that every layer needs."""
 
     def __init__(
         self,

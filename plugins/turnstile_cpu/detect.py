@@ -16,11 +16,13 @@ NAME = "turnstile"
 
 
 def is_needed() -> bool:
-    # With VLLM_PLUGINS unset vLLM loads every installed plugin, which is not the user asking for this one.
+    # If VLLM_PLUGINS is unset, vLLM loads every installed plugin. That does not mean that the user wants this
+    # one.
     allowed = envs.VLLM_PLUGINS or []
     if NAME not in allowed:
         return False
-    # vLLM prefers a plugin to its own platforms, CUDA and the CPU build included, and dies if two answer.
+    # vLLM prefers a plugin to its own platforms, even to CUDA and its CPU build, and it fails if two plugins
+    # offer a platform. So offer ours only if there is no other.
     if any(_answers(probe) for probe in platforms.builtin_platform_plugins.values()):
         return False
     others = (e for e in entry_points(group=PLATFORM_PLUGINS_GROUP) if e.name in allowed and e.name != NAME)
@@ -28,8 +30,9 @@ def is_needed() -> bool:
 
 
 def obstacle() -> str | None:
-    """Why the plugin stays off even where it is needed."""
-    with suppress(StartError):  # vLLM would log a traceback. A wrong setting stops the start a moment later.
+    """Why the plugin must stay off even though it is needed, or None."""
+    # Raising here would make vLLM log a traceback. A wrong setting stops the start a moment later anyway.
+    with suppress(StartError):
         if not settings.load().cpu_fallback:
             return "the setting cpu_fallback is false"
     return None if HAS_CPU_RUNNER else "Turnstile's CPU plugin needs vLLM 0.34 or later"

@@ -26,7 +26,7 @@ def refuse(features: Mapping[str, object]) -> None:
 
 
 def check_config(config: VllmConfig) -> None:
-    """Refuse what the flags and the model's config give away, before any weights are fetched."""
+    """Refuse what can be seen in the flags and the model's config, before any weights are fetched."""
     refuse(
         {
             "tensor or pipeline parallelism": config.parallel_config.world_size > 1,
@@ -50,7 +50,7 @@ def check_config(config: VllmConfig) -> None:
 
 @contextmanager
 def refusing_missing_kernels() -> Iterator[None]:
-    """Name the native kernel that a model reaches for. No config says which ones it will."""
+    """Turn a model's use of a missing native kernel into a clear error. No config lists those it will use."""
     try:
         yield
     except AttributeError as error:

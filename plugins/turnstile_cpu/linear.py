@@ -1,7 +1,7 @@
-"""The matrix product that takes most of a decoding step, shared among the threads.
+"""The matrix product that takes most of a decoding step, spread over all threads.
 
-PyTorch can leave a single token's product to one thread (MKL does, on AMD). Split by output rows it is a
-batch of products, which PyTorch does share.
+PyTorch may compute a single token's product in one thread, as MKL does on AMD processors. If we split the
+weights by output rows, it becomes a batch of products, which PyTorch does spread over its threads.
 """
 
 from math import gcd
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def install(model: torch.nn.Module) -> None:
-    # vLLM leaves its choice of CPU kernel on each linear layer, and has no setting for it.
+    # vLLM stores its choice of CPU kernel on each linear layer, and has no setting for it.
     for layer in model.modules():
         if getattr(layer, "cpu_linear", None) is not None:
             layer.cpu_linear = linear  # type: ignore[assignment]

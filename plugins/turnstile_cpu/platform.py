@@ -13,8 +13,8 @@ from vllm.utils.mem_constants import GiB_bytes
 from turnstile_cpu import kernels
 from turnstile_cpu.limits import check_config, refuse
 
-# vLLM imports this module while it resolves `current_platform`, which most of vLLM needs in order to be
-# imported. Hence these, and the imports inside methods.
+# vLLM imports this module while it resolves `current_platform`, and most of vLLM cannot be imported until
+# that is done. So these imports are for types only, and the methods import what they need.
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.inputs import EngineInput
@@ -116,7 +116,10 @@ class TorchCpuPlatform(CpuPlatform):
 
 
 def _kv_cache_bytes(config: VllmConfig) -> int | None:
-    """The user's size, or else one full context and at least 1 GiB. vLLM would take most of the RAM."""
+    """The size that the user asked for, or else one full context and at least 1 GiB.
+
+    vLLM's own default would take most of the RAM.
+    """
     cache, model = config.cache_config, config.model_config
     if cache.kv_cache_memory_bytes is not None:
         return cache.kv_cache_memory_bytes
@@ -126,5 +129,5 @@ def _kv_cache_bytes(config: VllmConfig) -> int | None:
         return None  # The worker measures what that fraction leaves.
     heads = model.get_total_num_hidden_layers() * model.get_total_num_kv_heads()
     token_bytes = 2 * heads * model.get_head_size() * cast(torch.dtype, model.dtype).itemsize
-    # One block is vLLM's null block, and the context's last may be part full.
+    # Add two blocks: vLLM's null block, and the context's last block, which may be partly filled.
     return max(GiB_bytes, (model.max_model_len + 2 * cache.block_size) * token_bytes)

@@ -1,4 +1,4 @@
-"""The worker: vLLM's CPU worker, kept away from compilers and taught to ban repeated n-grams."""
+"""vLLM's CPU worker, changed so that it needs no compiler and can ban repeated n-grams."""
 
 from typing import cast
 
@@ -25,21 +25,21 @@ logger = init_logger("vllm.turnstile_cpu")
 class Worker(CPUWorker):
     def init_device(self) -> None:
         compatibility.require(compatibility.faults(names.CPU))
-        # Said here because a server has many processes and, data parallelism aside, one worker.
+        # This is logged here because a server has many processes, but only one worker for each engine.
         if self.parallel_config.data_parallel_index == 0:
             logger.warning(
                 "Turnstile's CPU plugin is on, because there is no accelerator and this build of vLLM has no "
                 "CPU kernels. It is for trying and testing, not for production."
             )
         if self.compilation_config.mode == CompilationMode.NONE:
-            # vLLM compiles its logprob and min_p helpers even so, in the first request that uses them.
+            # Even in this mode, vLLM would compile its logprob and min_p helpers when they are first used.
             torch.compiler.set_stance("force_eager")
         super().init_device()  # type: ignore[no-untyped-call]
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with refusing_missing_kernels():
             super().load_model(load_dummy_weights=load_dummy_weights)
-        # Dynamo cannot trace our product, and in 16 bits adding the bias apart would round twice.
+        # Dynamo cannot trace our product. And it adds the bias separately, which in 16 bits rounds twice.
         if self.compilation_config.mode == CompilationMode.NONE and self.model_config.dtype == torch.float32:
             linear.install(self.get_model())
 
@@ -54,7 +54,7 @@ class Worker(CPUWorker):
             runner.sampler.logits_processors.append(NoRepeatNGrams(self.vllm_config, requests))
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        # One token through the model, so that a missing kernel stops the start and not the first request.
+        # Run one token through the model, so that a missing kernel fails the start and not the first request.
         with refusing_missing_kernels():
             self.execute_dummy_batch()
         return super().compile_or_warm_up_model()

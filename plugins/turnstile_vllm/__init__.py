@@ -1,7 +1,8 @@
 """The vLLM endpoint plugin: the only code that knows vLLM's server internals.
 
-vLLM logs and then ignores an error in importing or constructing a plugin, but not one in calling
-it. So this module imports nothing that could fail, and leaves all of that to the calls.
+If importing or constructing a plugin fails, vLLM logs the error and starts without the plugin. If calling it
+fails, the start fails. We never want a server to start without us, so this module imports nothing that could
+fail, and each function imports what it needs when it is called.
 """
 
 import os
@@ -15,7 +16,7 @@ from typing import Any
 
 class Plugin:
     name = "turnstile"
-    required_tasks = None  # With any named, vLLM would start some servers without us.
+    required_tasks = None  # If this named any task, vLLM would skip the plugin on servers for other tasks.
 
     def attach_router(self, app: Any) -> None:
         with stopping_the_start():
@@ -36,13 +37,14 @@ class Plugin:
 
 
 def preflight() -> None:
-    """A general plugin: vLLM calls it in every process, and in a server before it parses its flags."""
+    """The general plugin. vLLM calls it in every process, and in a server before the flags are parsed."""
     if Plugin.name in os.environ.get("VLLM_PLUGINS", "").split(","):
         with stopping_the_start():
             from turnstile.launch import check_environment
 
             check_environment()
-            if "vllm.entrypoints.common.cli_args" in sys.modules:  # Not a worker, or vLLM's offline API.
+            # Only a server has imported this module. A worker or vLLM's offline API has not.
+            if "vllm.entrypoints.common.cli_args" in sys.modules:
                 _check_platform()
                 _check_vllm()
                 from turnstile_vllm import hooks, speedups
@@ -54,7 +56,7 @@ def preflight() -> None:
 
 @cache
 def _check_vllm() -> None:
-    """Each step imports only what the one before has found to be there."""
+    """Run the start-up check. Each step imports only what the previous step has found to exist."""
     from turnstile.launch import check_environment
 
     check_environment()
@@ -67,7 +69,10 @@ def _check_vllm() -> None:
 
 
 def _check_platform() -> None:
-    """vLLM does not start without one either, but it ends in a traceback that knows nothing of our reason."""
+    """Stop the start if vLLM has no platform, and say why the CPU plugin is off.
+
+    vLLM would fail too, but with a traceback that does not give that reason.
+    """
     from vllm.platforms import current_platform
 
     from turnstile.errors import StartError
@@ -79,7 +84,7 @@ def _check_platform() -> None:
 
 @contextmanager
 def stopping_the_start() -> Iterator[None]:
-    """End the process with one sentence, and not a traceback."""
+    """Turn an error at start into an exit with one sentence, in place of a traceback."""
     from turnstile.errors import StartError
 
     try:

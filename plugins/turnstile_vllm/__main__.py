@@ -1,4 +1,4 @@
-"""`python -m turnstile_vllm` lists all that the start-up check finds wrong with the installed vLLM."""
+"""`python -m turnstile_vllm` lists every fault that the start-up check finds in the installed vLLM."""
 
 import sys
 from importlib.metadata import version

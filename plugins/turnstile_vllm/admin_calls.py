@@ -1,7 +1,8 @@
-"""What an operator has told the engines to do, as every API process of this server sees it.
+"""The state of the admin calls, shared among the API processes of one server.
 
-An order reaches one API process, and a probe may reach another. The engine cannot be asked while an order
-keeps its loop busy, so the processes share a few numbers in memory. Each writes only its own row of them.
+An admin call reaches one API process, and a probe may reach another. The second process cannot ask the
+engine, because the call may be blocking the engine's loop. So the processes share a table of numbers in
+memory. Each process writes only its own row, which has a column for each member of `Blocking` and `Mode`.
 """
 
 import mmap
@@ -14,17 +15,21 @@ from pathlib import Path
 
 
 class Blocking(IntEnum):
-    """The kinds of order that block an engine's loop. Its column counts those that are running."""
+    """The kinds of admin call that block an engine's loop. Each one's column counts the calls in progress."""
 
     WORKER = 0
     """A weight update, a sleep or the like, for which the server is taken out of service."""
     CHORE = 1
-    """Such as loading an adapter, which requests are expected to wait for."""
+    """Work that requests are expected to wait for, such as loading an adapter."""
     SCALING = 2
 
 
 class Mode(IntEnum):
-    """Its column says when it was last given, on the monotonic clock, which the processes share."""
+    """The modes that an admin call can put an engine in.
+
+    Each one's column holds the time at which it was last set, on the monotonic clock, which the processes
+    share.
+    """
 
     RUN = 3
     PAUSE = 4
@@ -47,7 +52,7 @@ class AdminCalls:
         self._cells[self._row + mode] = time.monotonic()
 
     def last_set(self, *modes: Mode) -> float:
-        """0 if none of them ever was."""
+        """When any process last set one of `modes`. 0 if none ever has."""
         return max(max(self._cells[mode::_COLUMNS]) for mode in modes)
 
     @contextmanager
@@ -68,7 +73,7 @@ def _memory(processes: int) -> mmap.mmap:
     folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
     if processes == 1 or not folder:
         return mmap.mmap(-1, size)
-    # An operator's own folder may serve several servers.
+    # Several servers may share a folder that the operator chose, so the name has the parent's pid.
     path = Path(folder) / f"turnstile-{os.getppid()}.admin-calls"
     with path.open("a+b") as file:
         file.truncate(size)

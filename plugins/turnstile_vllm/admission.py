@@ -1,4 +1,4 @@
-"""The hooks at which a turn enters the engine, and each of its choices gets a `Reply`."""
+"""The hooks that send a turn's prompts to the engine, and give each choice a `Reply`."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import ContextVar
@@ -37,7 +37,7 @@ class _Entering:
     thoughts: Thoughts | None
     add: Callable[[Choice], None]
     hides_logprobs: bool
-    """Whether the engine is asked for them only on a trajectory's behalf."""
+    """Whether only a trajectory needs the logprobs, and the client has not asked for them."""
 
 
 _entering: ContextVar[_Entering | None] = ContextVar("turnstile_entering", default=None)
@@ -86,9 +86,10 @@ class Admission:
         parser_arguments: dict[str, Any] | None,
         add_choice: Callable[[Choice], None],
     ) -> _Entering:
+        """Work out the prompt's stops, and the sampling parameters that the engine gets for it."""
         options, vocabulary = turn.options, self._gateway.model.vocabulary
         end = turn.profile.end if turn.profile and not params.ignore_eos else EndOfTurn()
-        # The caller's stops were taken out of the request, so any that it has now are the model's.
+        # Intake removed the caller's stops from the request, so any that are in `params` are the model's.
         end = EndOfTurn(end.ids.union(params.stop_token_ids or ()), (*end.texts, *(params.stop or ())))
         stops = replace(options.stops, include=options.stops.include or params.include_stop_str_in_output)
 
@@ -96,8 +97,10 @@ class Admission:
         reasoning_end = thoughts.end if thoughts else None
         engine_ids = {vocabulary.id_of(reasoning_end or "")} if thoughts else stops.ids
 
-        # Grammars and `min_tokens` mask all the stop ids; the engine stops only on those that cannot wait.
-        # vLLM accepts only so many stop ids. `Reply` matches the rest itself.
+        # Grammars and `min_tokens` must mask every stop id, so all go into `_all_stop_token_ids`. But a
+        # caller's stop id must not end a thought, so when there may be one, the engine stops only on the end
+        # of turn and on a stop id that closes the thought. vLLM accepts only so many stop ids. `Reply`
+        # matches the rest itself.
         masked = list(dict.fromkeys([*end.ids, *stops.ids]))[: max_stop_ids() - len(self._eos)]
         params = params.clone()
         params.stop_token_ids = [token for token in masked if token in end.ids or token in engine_ids]
@@ -108,7 +111,7 @@ class Admission:
                 "no_repeat_ngram_size": options.no_repeat_ngram_size,
             }
         if hides_logprobs := turn.is_recorded and params.num_logprobs is None:
-            params.logprobs = 0  # The sampled token's alone.
+            params.logprobs = 0  # This asks for the sampled token's logprob and no others.
         plan = Plan(stops, end, vocabulary, reasoning_end)
         return _Entering(turn, plan, params, thoughts, add_choice, hides_logprobs)
 
@@ -136,12 +139,12 @@ class Admission:
     async def send(
         self, send: Callable[[EngineCoreRequest], Awaitable[None]], request: EngineCoreRequest
     ) -> None:
-        """vLLM sends all the choices of a prompt without a pause, however many they are."""
+        """Let other tasks run now and then. vLLM would send all of a prompt's choices without yielding."""
         if (entering := _entering.get()) and entering.params.n > 1:
             states = self._engine.output_processor.request_states
             if state := states.get(request.request_id):
                 await pause_now_and_then(state.request_index, entering.params.n)
-            if request.request_id not in states:  # Its operator has aborted it during a pause.
+            if request.request_id not in states:  # An operator aborted the request while we were yielding.
                 return
         await send(request)
 
@@ -178,10 +181,11 @@ class Admission:
 
 
 def _decoder(detokenizer: object) -> Callable[[int], str]:
-    """vLLM's own decoding, without its matching and holding back."""
+    """A function that decodes the next token as vLLM does, but matches no stops and holds nothing back."""
     if not isinstance(detokenizer, BaseIncrementalDetokenizer):
         return lambda token: ""
-    if isinstance(detokenizer, FastIncrementalDetokenizer):  # It never reads its `token_ids`.
+    # The fast detokenizer never reads its `token_ids`, so they need not be kept up to date.
+    if isinstance(detokenizer, FastIncrementalDetokenizer):
         return detokenizer.decode_next
     remember, decode_next = detokenizer.token_ids.append, detokenizer.decode_next
 

@@ -1,4 +1,4 @@
-"""A streamed chat reply, put together as a client would."""
+"""A streamed chat reply, assembled from its chunks as a client would assemble it."""
 
 from typing import Any
 
@@ -47,7 +47,10 @@ class Assembled:
         }
 
     def as_result(self, request: ChatCompletionRequest, generated: Choice) -> Result:
-        """The stream again, with the whole reply in one chunk. Its usage has not been sent yet."""
+        """What a repeat of the request is answered with: a stream that has the whole reply in one chunk.
+
+        vLLM has not yet made its usage chunk when this is called, so the usage is counted here.
+        """
         delta = self.message()
         delta["tool_calls"] = [{"index": n, "type": "function", **call} for n, call in self._calls.items()]
         choice = self._last.model_dump(mode="json", exclude_unset=True)

@@ -55,13 +55,13 @@ logger = logging.getLogger(__name__)
 
 
 async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gateway:
-    """`llm` is None on a server that only renders."""
+    """Build the gateway and install its hooks. `llm` is None on a server that only renders."""
     _log_as_vllm_does()
     if vllm_is_untested():
         logger.warning("Turnstile has not been tested with this vLLM. Try the server with `turnstile check`.")
     settings = configuration.load()
     keyed = any(args.api_key or [envs.VLLM_API_KEY])
-    # With no turns to serve, the gateway keeps only its limits, its probes and its drain.
+    # On a server that generates no text, the gateway provides only its limits, probes and drain.
     no_model = Model([args.model], args.model, Vocabulary(0), Profile())
     if llm is None:
         return Gateway(settings, no_model, None, keyed=keyed)
@@ -73,7 +73,8 @@ async def assemble(llm: AsyncLLM | None, state: State, args: Namespace) -> Gatew
         vocabulary = checkpoint.read_vocabulary(llm.renderer.tokenizer, llm.model_config)
         templates = Templates(llm.renderer, vocabulary, settings.profile)
         model = await _describe(state.online_renderer, templates, vocabulary, args, settings)
-        # vLLM's own keep-alive costs a task for every token, and covers only two of the four APIs.
+        # We take over the keep-alive: vLLM's costs a task for every token, and covers only two of the four
+        # APIs.
         keep_alive, args.sse_keep_alive_interval = args.sse_keep_alive_interval, 0
         store = await _open_store(settings)
         trace = _hook_tracing(llm) if llm.output_processor.tracing_enabled else None
@@ -129,7 +130,8 @@ async def _hook_turns(
 ) -> None:
     model, online, chat = gateway.model, state.online_renderer, state.openai_serving_chat
     named = checkpoint.read_eos(llm.renderer.tokenizer, llm.model_config)
-    eos = frozenset([*named["tokenizer"], *named["generation_config"]])  # Those that the engine stops on.
+    # The engine stops on these ids by itself.
+    eos = frozenset([*named["tokenizer"], *named["generation_config"]])
     tokenizing = Tokenizing(llm.renderer, llm.model_config.max_model_len)
     await tokenizing.cache_pieces(model.profile, model.vocabulary, gateway.settings.token_cache_size)
     escaping = Escaping(online, model, gateway.settings.escape_control_tokens)
@@ -177,6 +179,7 @@ def _find_marker(llm: AsyncLLM, model: Model, parser: Any) -> FindMarker:
 
 
 async def _share_a_key(gateway: Gateway, store: Store | None) -> None:
+    """With no `encryption_keys`, the replicas share a key for reasoning through the store."""
     if store is None:
         logger.warning("With neither a store nor encryption_keys, no reasoning has encrypted_content.")
         return

@@ -18,7 +18,10 @@ from turnstile_vllm.outgoing import outgoing_response
 async def in_background(
     turn: Turn, create: Callable[..., Awaitable[Any]], request: ResponsesRequest, *args: Any
 ) -> Any:
-    """Run it as a stream that a task of ours reads and logs, and that the client may listen in on."""
+    """Run the response as a stream, which a task of ours reads and logs.
+
+    A client that asked for a stream is sent the same events for as long as it stays connected.
+    """
     listening, request.stream = bool(request.stream), True
     events = await create(request, *args)
     if not isinstance(events, AsyncGenerator):
@@ -26,7 +29,8 @@ async def in_background(
     unsent: asyncio.Queue[Any] = asyncio.Queue()
 
     async def run() -> None:
-        # All of it is read here, because a built-in tool's session must end in the task that began it.
+        # This one task reads the whole stream, because a built-in tool's session must end in the task that
+        # began it.
         try:
             async with aclosing(events):
                 created = await anext(events)
@@ -58,6 +62,10 @@ async def in_background(
 
 
 def _as_logged(event: BaseModel) -> str:
-    """The last event's response is left out, as the stored one loses whatever is deleted from it later."""
+    """The event's JSON for the log.
+
+    The last event is logged without its response. A replay takes that from the store, so that it does not
+    show items that have been deleted since.
+    """
     is_last = getattr(event, "type", None) in LAST_EVENTS.values()
     return event.model_dump_json(by_alias=True, exclude={"response"} if is_last else None)

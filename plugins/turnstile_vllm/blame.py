@@ -20,7 +20,7 @@ _QUESTION = {"role": "user", "content": "Hello"}
 async def blame(
     error: Exception, history: Sequence[Item], render: Callable[[Sequence[Message]], Awaitable[object]]
 ) -> Refusal | None:
-    """The `error` with the name of the item that causes it. None if the `history` is not the cause."""
+    """A refusal that names the item that causes `error`. None if the `history` is not the cause."""
     reported = create_error_response(error).error
 
     async def fails(length: int) -> bool:
@@ -34,7 +34,8 @@ async def blame(
     if not history or not await fails(failing) or await fails(passing):
         return None
     while failing - passing > 1:
-        # To part a call from its result can be an error in itself, so cut after a message if there is one.
+        # A history that ends between a call and its result can fail for that reason alone, so prefer a length
+        # that ends with a message.
         lengths = range(passing + 1, failing)
         candidates = [length for length in lengths if history[length - 1]["type"] == "message"] or lengths
         middle = candidates[len(candidates) // 2]

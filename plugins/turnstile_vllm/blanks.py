@@ -1,7 +1,7 @@
-"""Leaving the white space around tool calls out of a stream, as vLLM leaves it out of a whole reply.
+"""Leaving the white space around tool calls out of a stream, as vLLM does for an unstreamed reply.
 
-A stream would make a message of the line breaks between a thought and a call. That would be stored, and a
-turn's history would depend on whether it was streamed.
+In a stream, vLLM would turn the line breaks between a thought and a call into a message. That message would
+be stored, so a conversation's history would depend on whether its turns were streamed.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from vllm.entrypoints.generate.base.protocol import DeltaMessage
 
 
 class WithoutBlanks:
-    """Stands in for a parser. It holds white space back until text follows it, or the reply ends."""
+    """Wraps a parser. It holds white space back until text follows, and drops it if the reply has calls."""
 
     def __init__(self, parser: Any) -> None:
         self._parser = parser

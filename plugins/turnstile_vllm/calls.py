@@ -1,4 +1,4 @@
-"""Tool calls that were cut short, which must neither run nor be reported as finished."""
+"""Recognising a tool call that was cut, which must neither run nor be reported as finished."""
 
 import asyncio
 import json
@@ -20,21 +20,26 @@ class Calls:
     def __init__(self, online: OnlineRenderer, eos: Collection[int]) -> None:
         self._online = online
         self._eos = eos
-        # vLLM's newer parsers make JSON of any fragment.
+        # vLLM's newer parsers complete any fragment of arguments to valid JSON.
         parser = online.parser.tool_parser_cls if online.parser else None
         self._closes_calls = bool(parser and parser.engine_based_streaming)
 
     def is_due(self, turn: Turn, is_due: Callable[[Any], bool], context: Any) -> bool:
+        """Whether vLLM should run a built-in tool now. It must not if the call was cut."""
         if not is_due(context):
             return False
-        # Harmony's context holds no items, and its call is of no function.
+        # Harmony's context has no `response_messages`. Its call is not a function call, so it has no JSON
+        # arguments.
         items = getattr(context, "response_messages", ())
         calls = list(takewhile(lambda item: getattr(item, "type", None) == "function_call", reversed(items)))
         arguments = [call.arguments for call in reversed(calls)] or [None]
         return not self.last_is_cut(turn, turn.choices[-1], context.request, arguments)
 
     async def run(self, turn: Turn, call: Callable[[Any], Awaitable[Any]], context: Any) -> Any:
-        """An abort leaves the call without a result, and then ends the choice that would have read it."""
+        """Run a built-in tool, unless the turn is aborted first.
+
+        After an abort the call has no result. vLLM then starts the next choice, which the same abort ends.
+        """
         if turn.aborted:
             return []
         racing = [asyncio.ensure_future(work) for work in (call(context), turn.wait_for_abort())]
@@ -46,27 +51,29 @@ class Calls:
         return racing[0].result() if racing[0] in done else []
 
     def last_is_cut(self, turn: Turn, choice: Choice, request: Any, calls: Sequence[str | None]) -> bool:
-        """Whether the model had yet to finish the last of its `calls`.
+        """Whether the reply ended before the model had finished the last of `calls`.
 
-        Each is given by its arguments, or by None if it is not told as JSON. A caller's stop need not have
-        cut it: `</tool_call>` is a common one, and so is the model's own end.
+        Each entry of `calls` is a call's arguments, or None for a call whose arguments the client does not
+        get as JSON. A reply that a caller's stop ended may still have a whole call: callers often use
+        `</tool_call>`, or the model's own end of turn, as a stop.
         """
         cause, reply = choice.ending and choice.ending.cause, choice.reply
         if cause is not Cause.STOP:
             return cause is not Cause.END_OF_TURN
         if reply.tokens[-1] in reply.plan.end.ids or reply.tokens[-1] in self._eos:
             return False
-        if self._online.use_harmony:  # Its parser adds nothing to what the model wrote.
+        if self._online.use_harmony:  # Harmony's parser never completes the arguments.
             return not is_json(calls[-1] or "")
         if calls[-1] is not None and not (is_json(calls[-1]) and self._closes_calls):
             return not is_json(calls[-1])
         return self._is_open(choice, request, turn.continuation or Continuation((), ()), len(calls) - 1)
 
     def _is_open(self, choice: Choice, request: Any, begun: Continuation, index: int) -> bool:
-        """A parser closes an open call only when it is told that the reply is over.
+        """Whether the call at `index` is unfinished, for a parser whose output does not show that.
 
-        So parse the reply again with its stop, do not say so, and see whether the arguments are whole.
-        `begun` is what earlier turns wrote of the reply.
+        Such a parser completes a call's arguments only when it is told that the reply has finished. So we
+        parse the reply again, including its stop, with `finished=False`, and see whether the arguments are
+        valid JSON. `begun` is the part of the reply that earlier turns wrote.
         """
         reply, parser = choice.reply, self._parser(request)
         prompt, ids = split(parser, choice.prompt, begun.raw)

@@ -67,7 +67,8 @@ class ChatHooks:
         history: list[Any] = to_messages(stored)
         request.messages = [*history, *new]
         if continues:
-            resumes = turn.continuation is not None  # Then the reply's text follows a generation prompt.
+            # To resume a cut reply, we put its text after a generation prompt ourselves.
+            resumes = turn.continuation is not None
             request.continue_final_message, request.add_generation_prompt = not resumes, resumes
 
     def error_response(
@@ -101,7 +102,7 @@ class ChatHooks:
         return response
 
     def _drop_cut_call(self, turn: Turn, request: ChatCompletionRequest, sent: Any) -> None:
-        """Where arguments are an object and not a text, a fragment of them cannot be told at all."""
+        """Leave a cut call out, on an API that sends arguments as an object and so cannot send a fragment."""
         calls = [call.function.arguments for call in sent.message.tool_calls]
         if calls and not is_json(calls[-1]) and self._report_if_cut(turn, request, sent, calls):
             sent.message.tool_calls.pop()
@@ -154,7 +155,10 @@ class ChatHooks:
         message: dict[str, Any],
         result: Callable[[], Result],
     ) -> None:
-        """Commit the `message` of a choice, as the client is `sent` it. `result` is for a repeat."""
+        """Commit a choice's `message`.
+
+        `sent` is the choice as the client will get it. `result` makes the answer for a repeat of the request.
+        """
         calls = [call["function"]["arguments"] for call in message.get("tool_calls") or ()]
         items = None
         if calls and self._report_if_cut(turn, request, sent, calls):
@@ -165,7 +169,7 @@ class ChatHooks:
         )
 
     def _report_if_cut(self, turn: Turn, request: ChatCompletionRequest, sent: Any, calls: list[str]) -> bool:
-        """Whether the last of `calls` was cut. If so, the client is not told to run them."""
+        """Whether the last of `calls` was cut. If so, `finish_reason` is changed from `tool_calls`."""
         if cut := self._calls.last_is_cut(turn, turn.choices[sent.index], request, calls):
             self._with_cut_calls.add(turn)
             if sent.finish_reason == "tool_calls":
@@ -186,7 +190,7 @@ class ChatHooks:
 
 
 def _reads_replies(turn: Turn, request: ChatCompletionRequest) -> bool:
-    """Whether we need a reply as it was parsed: to commit it, or to see if a stop has cut a call."""
+    """Whether we need the parsed reply: to commit it, or to see whether a stop has cut a call."""
     is_kept = bool(turn.session or turn.memory) or turn.is_recorded
     return turn.cancellable and (is_kept or bool(request.tools and turn.options.stops))
 

@@ -17,6 +17,7 @@ def read_vocabulary(tokenizer: Any, config: ModelConfig) -> Vocabulary:
 
 
 def read_eos(tokenizer: Any, config: ModelConfig) -> dict[str, list[int]]:
+    """The EOS ids that each of the checkpoint's files names."""
     named = {
         "tokenizer": getattr(tokenizer, "eos_token_id", None),
         CONFIG: getattr(
@@ -28,6 +29,6 @@ def read_eos(tokenizer: Any, config: ModelConfig) -> dict[str, list[int]]:
 
 
 def fingerprint(tokenizer: Any, vocabulary: Vocabulary) -> str:
-    """Changes with the vocabulary, or with the template that the tokenizer carries."""
+    """A hash of the vocabulary and of the tokenizer's own chat template."""
     described = (sorted(vocabulary.ids.items()), getattr(tokenizer, "chat_template", None))
     return hashlib.sha256(repr(described).encode()).hexdigest()

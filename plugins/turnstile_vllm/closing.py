@@ -1,7 +1,7 @@
-"""The ids that close a reply's open thought.
+"""Finding the ids that close a reply's open thought.
 
-They are looked for only once a reply has looped, with a parser that reads it whole. So a reply that does
-not loop costs nothing.
+We look for them only after a reply has looped, by running a new parser over the whole reply. So a reply that
+does not loop costs nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,8 +14,10 @@ from turnstile.inflight.engine import Choice
 from turnstile.vocabulary import Vocabulary
 
 FindMarker = Callable[[Choice, dict[str, Any] | None], Sequence[int]]
-"""Given a choice and vLLM's arguments for its reasoning parser. Empty if the choice is not in a thought,
-or if no marker is known."""
+"""Takes a choice and vLLM's arguments for its reasoning parser, and returns the marker's ids.
+
+They are empty if the choice is not inside a thought, or if no marker is known.
+"""
 
 
 def parsed_marker(
@@ -27,10 +29,10 @@ def parsed_marker(
         reader, prompt, tokens = parser(tokenizer, **arguments), choice.prompt, choice.reply.tokens
         if not ((end := reader.reasoning_end_str) and _is_thinking(reader, choice)):
             return ()
-        # Mistral's tokenizers encode the spelling of a control token as text.
+        # Look the id up first, because Mistral's tokenizers encode a control token's spelling as text.
         whole = vocabulary.id_of(end)
         marker = tokenizer.encode(end, add_special_tokens=False) if whole is None else [whole]
-        # A marker that the parser does not take for one would leave the answer inside the thought.
+        # If the parser did not recognise the marker, it would treat the answer as part of the thought.
         closes = max(marker) < vocabulary.size and reader.is_reasoning_end([*prompt, *tokens, *marker])
         return marker if closes else ()
 
@@ -43,8 +45,8 @@ def _is_thinking(parser: ReasoningParser, choice: Choice) -> bool:
     if parser.is_reasoning_end(prompt) or parser.is_reasoning_end([*prompt, *tokens]):
         return False
     parser.adjust_initial_state_from_prompt(prompt)
-    # That no thought has ended is not enough: the model may never have opened one. A parser holds white
-    # space back, so it is given one more word, which it has to place.
+    # No thought has ended, but the model may never have opened one. So see whether the parser treats the
+    # reply as content. A parser holds white space back, so we add a word to make it decide.
     text = f"{choice.reply.text} so"
     tokens = [*tokens, *parser.model_tokenizer.encode(" so", add_special_tokens=False)]
     delta = parser.extract_reasoning_streaming("", text, text, [], tokens, tokens)

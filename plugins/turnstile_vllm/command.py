@@ -1,7 +1,7 @@
-"""Hooks into vLLM's own commands, which make each of them the same server as `turnstile serve`.
+"""The hooks that make vLLM's own commands start the same server as `turnstile serve`.
 
-Those are `vllm serve`, `python -m vllm.entrypoints.openai.api_server`, and any program that takes their
-flags.
+Those commands are `vllm serve`, `python -m vllm.entrypoints.openai.api_server`, and any program that takes
+their flags.
 """
 
 import asyncio
@@ -29,15 +29,15 @@ from turnstile_vllm import stopping_the_start
 ENGINE_DIED = signal.SIGUSR1
 
 SHUTDOWN_MARGIN = 5
-"""Seconds of vLLM's --shutdown-timeout left, after the drain, to cut replies and exit."""
+"""The seconds of vLLM's --shutdown-timeout that are kept for cutting replies and exiting after the drain."""
 
 _SERVER_FLAGS = {"api_server_count", "grpc", "sse_keep_alive_interval"}
-"""A program's own parser may have one of these, but only vLLM's has them all."""
+"""These identify vLLM's parser for a server. Another program's may have one of them, but not all."""
 
 _KEEP_ALIVE = 10
 _UNSENT_BYTES = 16384
 _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
-"""Linux's number, for a Python that was built against old headers, as conda's is."""
+"""25 is its value on Linux. A Python built against old headers, such as conda's, lacks the constant."""
 
 
 class Command:
@@ -52,14 +52,17 @@ class Command:
         flags = parse(parser, args, namespace)
         given = vars(flags)
         is_for_a_server = given.keys() >= _SERVER_FLAGS and given.get("subparser", "serve") == "serve"
-        # vLLM also parses no words at all, to log which flags differ from its defaults.
+        # vLLM also parses an empty command line, only to log which flags differ from its defaults.
         if is_for_a_server and (args != [] or namespace is not None):
             with stopping_the_start():
                 _settle(flags, _named(words, parser))
         return flags
 
     def listen(self, create: Callable[..., socket.socket], *args: Any, **kwargs: Any) -> socket.socket:
-        """Connections inherit this option. Without it the kernel buffers megabytes for a stalled reader."""
+        """Limit the unsent bytes of the listening socket, from which every connection inherits the limit.
+
+        Otherwise the kernel buffers megabytes for a client that has stopped reading.
+        """
         listener = create(*args, **kwargs)
         with suppress(OSError):
             listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
@@ -71,7 +74,8 @@ class Command:
         try:
             wait(api_server_manager, **others)
         except Exception:
-            # Next they get a SIGTERM, and would otherwise drain, waiting for tokens that never come.
+            # vLLM sends the API processes SIGTERM next. Unless they know that the engine has died, they
+            # drain, and wait for tokens that never come.
             for process in api_server_manager.processes:
                 if process.pid and process.is_alive():
                     os.kill(process.pid, ENGINE_DIED)
@@ -84,22 +88,22 @@ def _settle(flags: Namespace, named: Collection[str]) -> None:
         raise StartError("--grpc starts a server that loads no plugins, so it cannot be used.")
     loaded = settings.load()
     if not (flags.headless or loaded.store == "none" or loaded.store.startswith("sqlite:")):
-        # In a thread, because a program that embeds vLLM may have an event loop running in this one.
+        # Use another thread, because a program that embeds vLLM may be running an event loop in this one.
         with ThreadPoolExecutor() as thread:
             thread.submit(asyncio.run, try_store(loaded.store)).result()
     if flags.chat_template in SHIPPED and not Path(flags.chat_template).is_file():
         flags.chat_template = str(SHIPPED[flags.chat_template])
-    # vLLM's default for both is 0, which a user may also have asked for.
+    # vLLM's default for both flags is 0. A user may also have asked for 0, so see whether they were named.
     flags.shutdown_timeout_is_ours = not (flags.shutdown_timeout or "--shutdown-timeout" in named)
     if flags.shutdown_timeout_is_ours:
-        # With 0, a parent would kill its API processes in the middle of their drain.
+        # With 0, the parent process would kill its API processes in the middle of their drain.
         flags.shutdown_timeout = math.ceil(loaded.drain_time + loaded.commit_time) + SHUTDOWN_MARGIN
     if not (flags.sse_keep_alive_interval or "--sse-keep-alive-interval" in named):
         flags.sse_keep_alive_interval = _KEEP_ALIVE
 
 
 def _named(words: list[str], parser: FlexibleArgumentParser) -> set[str]:
-    """The flags that stand on the command line or in its --config file."""
+    """The flags that are named on the command line or in its --config file."""
     words = [part for word in words for part in word.split("=", 1)]
     if "--config" in words:
         words += parser.load_config_file(words[words.index("--config") + 1])

@@ -1,6 +1,6 @@
-"""Whether the installed vLLM has every name that a plugin uses, and takes every call that it makes.
+"""Checking that the installed vLLM has every name that a plugin uses, and accepts every call that it makes.
 
-This needs neither a model nor an instance of anything, so a start fails before the weights are loaded.
+The check needs no model and no instance of any class, so a start fails before the weights are loaded.
 """
 
 import dis
@@ -20,14 +20,14 @@ _SHOWN = 5
 
 
 def require(faults: Iterable[str]) -> None:
-    """Raises `StartError` if there are any."""
+    """Raise `StartError` if there are any `faults`."""
     if found := list(faults):
         more = f"; and {len(found) - _SHOWN} more" if len(found) > _SHOWN else ""
         raise StartError(f"This vLLM lacks what Turnstile needs: {'; '.join(found[:_SHOWN])}{more}.")
 
 
 def faults(uses: str) -> Iterator[str]:
-    """`uses` has a line for each owner, written as `turnstile_vllm.names` describes."""
+    """Describe each use that this vLLM does not allow. `turnstile_vllm.names` gives the format of `uses`."""
     for line in uses.strip().splitlines():
         path, *used = line.split()
         try:
@@ -57,17 +57,17 @@ def _has(owner: Any, name: str) -> bool:
 
 @cache
 def _instance_attributes(cls: type) -> set[str]:
-    """Those that the class declares, and those that its methods assign."""
+    """The attributes that the class declares, and those that its methods assign."""
     methods = [inspect.unwrap(one) for one in vars(cls).values() if isinstance(one, FunctionType)]
     steps = (step for method in methods for step in dis.get_instructions(method))
     return {*inspect.get_annotations(cls), *(step.argval for step in steps if step.opname == "STORE_ATTR")}
 
 
 def _call_error(owner: Any, name: str, arguments: list[str]) -> str | None:
-    """Why a call with these arguments would raise `TypeError`."""
+    """Why a call with these arguments would raise `TypeError`. None if it would not, or if we cannot tell."""
     try:
         signature = inspect.signature(getattr(owner, name, None))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # Only an instance has it, or it is built in.
+    except (TypeError, ValueError):  # It is an instance attribute or a built-in, so it has no signature here.
         return None
     needs_self = isinstance(owner, type) and isinstance(inspect.getattr_static(owner, name), FunctionType)
     positional = [None] * (arguments.count("_") + needs_self)
@@ -80,13 +80,14 @@ def _call_error(owner: Any, name: str, arguments: list[str]) -> str | None:
 
 
 def can_replace(handler: Callable[..., Any], target: Callable[..., Any]) -> bool:
-    """Whether a hook's handler takes all that vLLM may pass to its target, each in the right place."""
+    """Whether a hook's handler accepts every argument of its target, each under the right name."""
     ours = inspect.signature(handler)
     own = [name for name in ours.parameters if name in ("self", "turn")] + ["the original"]
     theirs = inspect.signature(target).parameters
     positional = [name for name, one in theirs.items() if one.kind <= one.POSITIONAL_OR_KEYWORD]
     keywords = [name for name, one in theirs.items() if one.kind is one.KEYWORD_ONLY]
-    # A handler gets `self` only if it is installed on the class. Callers name any number of last arguments.
+    # A handler gets the target's `self` only if it is installed on the class, so try with and without. vLLM
+    # may pass any number of the last arguments by keyword, so try each number.
     for start in range(1 + (positional[:1] == ["self"])):
         for end in range(start, len(positional) + 1):
             with suppress(TypeError):

@@ -37,7 +37,10 @@ async def count_input_tokens(request: ResponsesRequest, raw_request: Request) ->
 async def count(
     serving: OpenAIServingResponses, request: ResponsesRequest, raw_request: Request
 ) -> InputTokens | ErrorResponse:
-    """What vLLM does with a request until it has the prompt. It runs inside `ResponseHooks.create`."""
+    """Render the request as vLLM would, and count its prompt.
+
+    It is called through `ResponseHooks.create`, which has added the stored history.
+    """
     if error := await serving._check_model(request):
         return error
     rendered = await serving.online_renderer.render_responses(

@@ -33,7 +33,10 @@ _FINISH = {
 
 
 def mark_ending(output: EngineCoreOutput, ending: Ending) -> None:
-    """Our aborts are told as `length`, which every client knows. vLLM's own stay as vLLM tells them."""
+    """Set an output's finish reason and stop reason.
+
+    Our own aborts are reported as `length`, which every client knows. An abort by vLLM stays `abort`.
+    """
     output.finish_reason = _FINISH.get(ending.cause, FinishReason.LENGTH)
     output.stop_reason = None if ending.cause is Cause.ABORT else ending.stop_reason
 
@@ -60,7 +63,7 @@ class VllmEngine:
                 rank = first if choice.engine_rank is None else choice.engine_rank
                 running.setdefault(rank, []).append(choice.engine_id)
         if cause is Cause.ERROR or (cause is Cause.DISCONNECT and not any(choice.kept for choice in choices)):
-            # Nobody will read the rest, so this is an abort as vLLM knows it.
+            # Nobody will read the reply, so vLLM's own abort is enough, and no last output is needed.
             self._outputs.abort_requests({choice.engine_group for choice in choices}, internal=True)
         else:
             for rank, engine_ids in running.items():
@@ -68,28 +71,32 @@ class VllmEngine:
         self.release([id_ for engine_ids in running.values() for id_ in engine_ids], cause, list(running))
 
     def _finish_now(self, engine_ids: list[str], rank: int, ending: Ending) -> None:
-        """Pass off an empty last output as the engine's, so that the client gets its text and usage."""
+        """Give the output processor an empty last output, so that the client gets its text and usage."""
         loggers = self._llm.logger_manager
         stats = IterationStats() if collects_stats(self._llm) else None
         for engine_id in engine_ids:
             output, timing = EngineCoreOutput(engine_id, []), self._outputs.request_states[engine_id].stats
             mark_ending(output, ending)
-            # The engine's clock is not ours, so the last time that it gave has to do.
+            # Timestamps are on the engine's clock, which we cannot read, so reuse the last one that it sent.
             self._outputs.process_outputs([output], timing.last_token_ts if timing else None, stats)
         if stats and loggers:
-            stats.time_to_first_tokens_iter.clear()  # No token was made.
+            stats.time_to_first_tokens_iter.clear()  # This output has no token to time.
             stats.inter_token_latencies_iter.clear()
             loggers.record(None, stats, engine_idx=rank)
 
     def release(self, engine_ids: list[str], cause: Cause, ranks: Collection[int] = ()) -> None:
-        """Tell the engines, and time how long those of `ranks`, or else all, take to deal with an abort."""
+        """Abort `engine_ids` in the engines, and time how long they take to handle an abort.
+
+        The engines that are timed are those of `ranks`, or all of them if it is empty.
+        """
 
         async def send() -> None:
             began = time.monotonic()
             with suppress(EngineDeadError):
                 await self._llm.engine_core.abort_requests_async(engine_ids)
                 if cause in ABORTS:
-                    await self._ranks.ping(ranks or None)  # An engine takes its messages in order.
+                    # An engine handles its messages in order, so it answers the ping after the abort.
+                    await self._ranks.ping(ranks or None)
                     metrics.abort_release.observe(time.monotonic() - began)
 
         self._tasks.spawn(send())
@@ -103,7 +110,8 @@ class VllmEngine:
             await self._llm.notify_kv_transfer_request_rejected(
                 uuid4().hex, params, data_parallel_rank=OpenAIServingChat._get_data_parallel_rank(request)
             )
-        except Exception:  # The caller is still owed its refusal, and the blocks' lease will end by itself.
+        # The caller must still get its refusal. The blocks are freed when their lease ends.
+        except Exception:
             logger.warning("The prefill server could not be told of a refused request.", exc_info=True)
 
     async def close(self) -> None:

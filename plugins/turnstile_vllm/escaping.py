@@ -1,4 +1,4 @@
-"""Rendering a chat with the control tokens that it spells marked, for `Tokenizing` to encode as text."""
+"""Marking the control tokens that a chat's text spells, so that `Tokenizing` encodes them as text."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +28,8 @@ class Escaping:
         self._executor = online.renderer._executor
         self._defaults: Mapping[str, Any] = online.default_chat_template_kwargs
         self._vocabulary = model.vocabulary
-        # Mistral's tokenizer reads no control token in any text, so its rendering must not be tokenized.
+        # Mistral's tokenizer never reads text as a control token, so there is nothing to escape. For the same
+        # reason, tokenizing a text rendering would lose the template's own control tokens.
         self._is_off = escape is Escape.NONE or is_mistral_tokenizer(online.renderer.tokenizer)
         self._markers = turn_markers(model.profile, model.vocabulary)
         self._scope_of = lru_cache(16)(partial(Scope.of, escape, vocabulary=model.vocabulary))
@@ -43,9 +44,9 @@ class Escaping:
         *,
         short: bool = False,
     ) -> Rendered | None:
-        """The rendering, with marks in the prompt's text and nowhere else. None if it needs no mark.
+        """Render the chat with marks. They appear only in the prompt's text. None if no mark is needed.
 
-        A `short` chat takes less time to search than to hand to vLLM's thread.
+        A `short` chat is searched in this thread, which is quicker than handing it to the renderer's.
         """
         if self._is_off:
             return None
@@ -59,30 +60,34 @@ class Escaping:
         except Exception:
             if not await make_async(chats[0].has_marks, self._executor)():
                 return None
-            # The error may quote a mark. If the template refuses the chat as it is, let it say why.
+            # The error may quote a mark, which must stay secret. If the template also refuses the unmarked
+            # chat, raise that error instead.
             await render(messages, params)
             raise Refusal(
                 "The chat template cannot render a control token here as text.", "messages"
             ) from None
-        # Some renderers give ids whatever is asked for, and so does any if the prompt holds embeddings.
+        # Some renderers return ids even when asked for text, and all do if the prompt holds embeddings.
         if not renderings or any("prompt_token_ids" in prompt for _, prompt in renderings):
             return None
         return await make_async(_settled, self._executor)(chats[0], renderings, scope)
 
     async def written(self, spans: Sequence[Span], profile: Profile) -> str:
-        """A reply as the model wrote it, with only those control tokens marked that it spelled."""
+        """The text of a reply as the model wrote it.
+
+        A control token that the model sampled stays a control token. One that it spelled out is marked.
+        """
         spellings = (await self._scope_for(profile)).anywhere
         texts = (span.raw if span.token else spellings.mark(span.text) for span in spans)
         return spellings.settle("".join(texts))
 
     async def _scope_for(self, profile: Profile) -> Scope:
-        """A request's own template or arguments can add to the model's markers, but take none away."""
+        """What to escape. A request's template or arguments can add markers, but never remove one."""
         if (markers := turn_markers(profile, self._vocabulary)) <= self._markers:
             return self._scope
         return await make_async(self._scope_of, self._executor)(self._markers | markers)
 
     def _of_the_request(self, params: ChatParams) -> dict[str, Any]:
-        """The operator's arguments are as trusted as the template is."""
+        """The template arguments that the request set. The operator's defaults are trusted."""
         return {
             name: value
             for name, value in params.chat_template_kwargs.items()
@@ -97,12 +102,14 @@ def _as_text(params: ChatParams, arguments: Mapping[str, Any]) -> ChatParams:
 
 
 def _settled(chat: Chat, renderings: Sequence[Rendered], scope: Scope) -> Rendered | None:
+    """Choose between the renderings of the chats that `marked` returned, and settle the seams of that one."""
     (conversation, prompt), *others = renderings
     for other in others:
         if unmarked(other[1]["prompt"]) != unmarked(prompt["prompt"]):
             conversation, prompt = other
     text = scope.anywhere.settle(prompt["prompt"])
-    # A template that shortens a text may cut off a mark, and keep the whole spelling if it had none.
+    # A chat with marks keeps this rendering even if no mark is left in it. A template that truncates text may
+    # have dropped the mark, and would keep the whole spelling of the shorter, unmarked text.
     if not (MARK in text or chat.has_marks()):
         return None
     return with_strings(conversation, unmarked), {**prompt, "prompt": text}  # `echo` reads the conversation.

@@ -26,7 +26,11 @@ _ITEM_DONE = "response.output_item.done"
 
 
 async def corrected(turn: Turn, events: Events, begin: Callable[[Any], None], is_cut: LastIsCut) -> Events:
-    """`begin` is given the response of the first two events. `is_cut` judges the last of a list of items."""
+    """vLLM's `events`, with a correct start and end.
+
+    `begin` is called with the response in each of the first two events. `is_cut` says whether the last of a
+    list of items was cut.
+    """
     sent = 0
     items: list[Any] = []
     held: list[Any] = []
@@ -39,7 +43,8 @@ async def corrected(turn: Turn, events: Events, begin: Callable[[Any], None], is
                 if sent < 2:  # `created` and `in_progress`.
                     begin(event.response)
                 elif (ending := turn.choices[-1].ending) and ending.cause is not Cause.END_OF_TURN:
-                    # Which item was cut shows only at the end, and the engine has nothing more to add.
+                    # Only the end of the stream shows which item was cut, so hold the rest back. That delays
+                    # nothing, because the engine has finished.
                     held.append(event)
                     continue
                 while held:  # A built-in tool has answered, and the reply goes on.
@@ -51,10 +56,11 @@ async def corrected(turn: Turn, events: Events, begin: Callable[[Any], None], is
             event.sequence_number, sent = sent, sent + 1
             yield outgoing_event(turn, event)
     except Exception as error:
-        # vLLM would break the stream off with no last event.
+        # vLLM would close the stream without a last event.
         refusal = _as_refusal(turn, error)
         await turn.fail(refusal)
-        # Codex reads the cause only from the first of these, and OpenAI's SDKs raise only for the second.
+        # Send both events: Codex reads the cause only from `response.failed`, and OpenAI's SDKs raise only
+        # for `error`.
         if sent and turn.response:
             yield outgoing_failure(failed(turn.response, refusal), sent)
             sent += 1
@@ -62,7 +68,7 @@ async def corrected(turn: Turn, events: Events, begin: Callable[[Any], None], is
 
 
 def _last_events(events: Sequence[Any], cut: Any) -> Iterator[Any]:
-    """`cut` is the item that was cut short, or None."""
+    """The last events of a stream, corrected. `cut` is the item that was cut, or None."""
     for event in events:
         if event.type == "response.completed" and event.response.status == "cancelled":
             yield ResponseIncompleteEvent(
@@ -76,12 +82,13 @@ def _last_events(events: Sequence[Any], cut: Any) -> Iterator[Any]:
 
 def _says_it_ran(event: Any, call: Any) -> bool:
     ran = event.type.endswith(("_call.interpreting", "_call.completed"))
-    return bool(ran and call.id.startswith(event.item_id))  # The call's id has gained its holder's.
+    # The call's id now ends with its holder's id, and the event's `item_id` does not yet.
+    return bool(ran and call.id.startswith(event.item_id))
 
 
 def _as_refusal(turn: Turn, error: Exception) -> Refusal:
-    """With the status and the message that an unstreamed request would get."""
-    while isinstance(error, ExceptionGroup):  # From the sessions of built-in tools.
+    """The error as a refusal, with the status and message that an unstreamed request would get."""
+    while isinstance(error, ExceptionGroup):  # The sessions of built-in tools wrap errors in groups.
         error = error.exceptions[0]
     if isinstance(error, Refusal):
         return error

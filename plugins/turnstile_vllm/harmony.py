@@ -1,7 +1,7 @@
-"""Stops on gpt-oss, whose replies vLLM builds from their ids with Harmony's parser, and not from their text.
+"""Stops on gpt-oss. vLLM builds its replies from their ids with Harmony's parser, and not from their text.
 
-A `Reply` still decides where such a reply ends. But the parser would show the stop, so what it makes
-of the ids is cut at the same place.
+A `Reply` still decides where the reply ends. But the parser decodes every id, including those of the stop, so
+we remove the stop from the parser's output as well.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,10 @@ def harmony_thoughts(turn: Turn, parser_arguments: dict[str, Any] | None) -> Tho
 
 
 def harmony_marker(choice: Choice, parser_arguments: dict[str, Any] | None) -> Sequence[int]:
-    """It leaves the next message's channel to the model, which may have a tool to call."""
+    """The ids that end the thought and start a new message, or none if the choice is not in a thought.
+
+    The model chooses the new message's channel, because it may want to call a tool.
+    """
     channels = _Channels(Stops(), choice.prompt)
     for token in choice.reply.tokens:
         channels.answer_in(token, "")
@@ -44,27 +47,29 @@ def harmony_marker(choice: Choice, parser_arguments: dict[str, Any] | None) -> S
 
 
 def _is_read(channel: str | None, stops: Stops) -> bool:
-    """Whether stops fire there. A message has no channel until its header is over."""
+    """Whether stops fire in `channel`. It is None while a message's header is still being written."""
     return channel is not None and (channel != "analysis" or stops.in_reasoning)
 
 
 class _Channels:
+    """Follows a reply's channels, to tell a `Reply` where its stops may fire."""
+
     def __init__(self, stops: Stops, prompt: Sequence[int]) -> None:
         self._stops = stops
         self._parser = get_streamable_parser_for_assistant()
-        # A prefill has begun the reply in the prompt, after `<|start|>assistant`.
+        # With a prefill, the reply begins in the prompt. So read what follows the last `<|start|>assistant`.
         (start,) = get_encoding().encode("<|start|>", allowed_special="all")
         for token in reversed(list(takewhile(start.__ne__, reversed(prompt)))[:-1]):
             self.answer_in(token, "")
 
     @property
     def is_thinking(self) -> bool:
-        """Code for a built-in tool is on the same channel, but has a recipient."""
+        """A built-in tool's code is also on the analysis channel, but it has a recipient."""
         return self._parser.current_channel == "analysis" and self._parser.current_recipient is None
 
     def answer_in(self, token: int, text: str) -> int | None:
         channel = self._parser.current_channel
-        with suppress(HarmonyError):  # vLLM passes over such a token too.
+        with suppress(HarmonyError):  # vLLM also skips a token that the parser rejects.
             self._parser.process(token)
         return 0 if _is_read(channel, self._stops) else None
 
@@ -89,7 +94,7 @@ class Harmony:
         return list(editor.edit(flush(parser))) if editor else flush(parser)
 
     def browser_events(self, turn: Turn, emit: Callable[..., list[Any]], *args: Any) -> list[Any]:
-        """A search that was cut is left out, as it is from an unstreamed response."""
+        """Send no events for a search that was cut. An unstreamed response leaves it out too."""
         try:
             return emit(*args)
         except JSONDecodeError:
@@ -99,7 +104,7 @@ class Harmony:
 
 
 class _Editor:
-    """Takes the stop out of one reply's segments, of which there is one for each token."""
+    """Removes the stop from one reply's segments. The parser makes one segment for each token."""
 
     def __init__(self, reply: Reply) -> None:
         self._plan, self._unarmed = reply.plan, reply.min_tokens
@@ -108,7 +113,7 @@ class _Editor:
         self._stopped = False
 
     def edit(self, segments: Sequence[Segment], ids: Sequence[int] = ()) -> Iterator[Segment]:
-        """`ids` has the token behind each segment, unless they are a flush's."""
+        """`ids` holds the token of each segment. It is empty for the segments of a flush."""
         tokens = iter(ids)
         for segment in segments:
             token = next(tokens, None)

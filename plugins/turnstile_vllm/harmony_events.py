@@ -1,4 +1,4 @@
-"""Making the stream of a gpt-oss response tell of the same built-in calls that the response holds."""
+"""Making a gpt-oss response's stream report the same built-in calls as the response itself."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +12,12 @@ class HarmonyEvents:
         self._browses = tools is not None and tools.has_tool("browser")
 
     def deltas(self, emit: Callable[..., list[Any]], segment: Segment, *args: Any) -> list[Any]:
-        """A search gets the events of a `web_search_call` once it is whole, and needs no others."""
+        """Send no deltas for a search. It gets the events of a `web_search_call` once it is complete."""
         is_search = self._browses and (segment.recipient or "").startswith("browser.")
         return [] if is_search else emit(segment, *args)
 
     def reuse_ids(self, reuse: Callable[..., None], items: Sequence[Any], streamed: Sequence[Any]) -> None:
-        """Code is streamed as a call and stored as a thought, to which the call's id has to lead."""
+        """vLLM streams code as a call but stores it as reasoning, so give that item the call's id."""
         reuse(items, streamed)
         if [item.type for item in (*streamed, *items)] == ["code_interpreter_call", "reasoning"]:
             items[0].id = streamed[0].id

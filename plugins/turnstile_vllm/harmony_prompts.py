@@ -1,4 +1,4 @@
-"""The hooks at which a chat becomes a prompt for gpt-oss, which vLLM renders with Harmony and no template."""
+"""The hooks that build a prompt for gpt-oss, which vLLM renders with Harmony and not with a template."""
 
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -38,12 +38,12 @@ class HarmonyPrompts:
     def render_response(
         self, turn: Turn, render: Callable[..., Any], *args: Any, tok_params: object = None, **kwargs: Any
     ) -> Any:
-        """Without its `tok_params`, vLLM neither cuts the prompt nor refuses it, and `render` does both."""
+        """Without `tok_params`, vLLM neither truncates nor refuses the prompt. Our `render` does both."""
         return render(*args, **kwargs)
 
 
 class _Lengths:
-    """Harmony renders each message by itself, so a prompt's length is a sum, and no text is read twice."""
+    """Measures prompts. Harmony renders each message alone, so we cache their lengths and add them."""
 
     def __init__(self, render: Render, context: int) -> None:
         self._render = render
@@ -52,7 +52,7 @@ class _Lengths:
         self._known: dict[int, int] = {}
 
     async def measure(self, messages: Sequence[Message]) -> int:
-        # The system message depends on whether the developer's offers tools, so they are rendered together.
+        # The system message changes if the developer message offers tools, so the two are rendered together.
         length = len(self._render([one["harmony"] for one in messages if one["role"] in INSTRUCTIONS]))
         others = [one["harmony"] for one in messages if one["role"] not in INSTRUCTIONS]
         for message in reversed(auto_drop_analysis_messages(others)):
@@ -65,14 +65,14 @@ class _Lengths:
 
 
 def _as_chat(message: harmony.Message) -> Message:
-    """As much as truncation reads of a message."""
+    """A chat message with the fields that truncation reads, and the original under `harmony`."""
     text = "".join(part.text for part in message.content if isinstance(part, harmony.TextContent))
     field = "reasoning" if message.channel == "analysis" else "content"
     return {"role": message.author.role.value, field: text, "harmony": message}
 
 
 def _at_once(work: Coroutine[Any, Any, T]) -> T:
-    """The result of a coroutine that never waits. vLLM renders Harmony in a plain function."""
+    """Run a coroutine that never suspends. We cannot await it, because vLLM's caller is not async."""
     try:
         work.send(None)
     except StopIteration as stop:

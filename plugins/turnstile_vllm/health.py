@@ -1,7 +1,7 @@
 """Telling an engine that hangs from one that its operator has paused, put to sleep or kept busy.
 
-A probe only reads what is known here, and never waits for an engine. Two things keep that current: the
-watchdog's pings, and the operator's orders, which all pass through `call` on their way to an engine.
+A probe never waits for an engine. It only reads the state that is kept here, which has two sources: the
+watchdog's pings, and the admin calls, which all pass through `EngineHealth.call` on their way to an engine.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from turnstile.tasks import Tasks, keep_running
 from turnstile_vllm.admin_calls import AdminCalls, Blocking, Mode
 from turnstile_vllm.ranks import Ranks
 
-# Both tables go by the name of the engine's method. A weight update is a `collective_rpc`.
+# Both tables are keyed by the name of the engine's method. A weight update is a `collective_rpc`.
 _BLOCKING = {
     "collective_rpc": Blocking.WORKER,
     "sleep": Blocking.WORKER,
@@ -53,7 +53,7 @@ _MODES = {
 _SUSPENDING = (Mode.PAUSE, Mode.SLEEP)
 
 _BRIEF_SECONDS = 1.0
-"""A worker call that keeps a ping waiting for no longer than this takes no server out of service."""
+"""The server stays ready while a worker call has delayed a ping for no longer than this."""
 
 _PROBES = ("/live", "/ready")
 
@@ -69,7 +69,7 @@ class EngineHealth:
         self._tasks = Tasks()
         self._pinged_at = 0.0
         self._found_paused = False
-        """What the last ping that was answered, and was sent at `_pinged_at`, found. Asleep is paused too."""
+        """Whether the last answered ping, sent at `_pinged_at`, found an engine paused or asleep."""
 
     def watch(self) -> None:
         self._tasks.spawn(keep_running(self._watchdog.run))
@@ -80,7 +80,8 @@ class EngineHealth:
     # What the probes read
 
     def trouble(self) -> str | None:
-        if get_elastic_ep_rank_retired():  # Its engine has left on purpose, and a restart would be wrong.
+        # The engine was scaled away on purpose, so the server must not be restarted.
+        if get_elastic_ep_rank_retired():
             return None
         return "dead" if self._llm.errored else "stuck" if self._watchdog.stuck else None
 
@@ -92,17 +93,16 @@ class EngineHealth:
             paused = self._found_paused
         else:
             paused = calls.last_set(*_SUSPENDING) > calls.last_set(Mode.RUN)
-        blocked = silence > self._stuck_time or (
-            silence > _BRIEF_SECONDS and calls.is_running(Blocking.WORKER)
-        )
+        in_worker_call = silence > _BRIEF_SECONDS and calls.is_running(Blocking.WORKER)
+        blocked = in_worker_call or silence > self._stuck_time
         if not (paused or blocked):
             return None
-        return (
-            "scaling" if calls.is_running(Blocking.SCALING) else "sleeping" if self._is_asleep() else "paused"
-        )
+        if calls.is_running(Blocking.SCALING):
+            return "scaling"
+        return "sleeping" if self._is_asleep() else "paused"
 
     def _is_asleep(self) -> bool:
-        """The engine itself gives one answer for a pause and for a sleep."""
+        """We go by the admin calls, because the engine answers a ping alike when it is paused and asleep."""
         return self._calls.last_set(Mode.SLEEP) > self._calls.last_set(Mode.RUN)
 
     async def _ping(self) -> None:
@@ -110,8 +110,9 @@ class EngineHealth:
         self._found_paused, self._pinged_at = await self._ranks.ping(), began
 
     def _is_excused(self) -> bool:
+        """Whether an engine has a known reason not to answer a ping."""
         parallel = self._llm.vllm_config.parallel_config
-        # Such an engine may stand still until its orchestrator has dealt with its peers.
+        # With either feature, an engine may block until the orchestrator has dealt with its peers.
         awaits_peers = parallel.enable_elastic_ep or parallel.enable_fault_tolerance
         return (
             self._calls.is_running(*Blocking)
@@ -124,14 +125,15 @@ class EngineHealth:
     async def call(self, call: Callable[..., Awaitable[Any]], method: str, *args: Any, engine: bytes) -> Any:
         if method not in _BLOCKING and method not in _MODES:
             return await call(method, *args, engine=engine)
-        # The engine goes on with an order whose caller has left.
+        # The engine carries on with an admin call even if its caller has left, so we must keep following it.
         return await asyncio.shield(self._follow(call, method, args, engine))
 
     async def _follow(
         self, call: Callable[..., Awaitable[Any]], method: str, args: tuple[Any, ...], engine: bytes
     ) -> Any:
-        # An engine takes its messages in order, so it begins on the order as it answers the ping. Until then
-        # the order excuses nothing: the engine may have hung before it came.
+        # The engine may have hung before this call came, so the call excuses nothing until the engine has
+        # begun it. An engine handles its messages in order, so we send a ping just before the call. The
+        # answer to the ping shows that the call has begun.
         reached = asyncio.ensure_future(call("is_sleeping", engine=engine))
         answer = asyncio.ensure_future(call(method, *args, engine=engine))
         await asyncio.gather(reached, return_exceptions=True)
@@ -146,7 +148,8 @@ class EngineHealth:
             if mode in _SUSPENDING and not await call("is_sleeping", engine=engine):
                 self._calls.record(Mode.RUN)  # The engine has refused, and goes on serving.
             raise
-        # A wake-up may be partial, and resuming does not bring back the weights of an engine that sleeps.
+        # The engine may still be asleep: a wake-up can be partial, and resuming does not bring back the
+        # weights.
         if mode is Mode.RUN and self._is_asleep() and await call("is_sleeping", engine=engine):
             mode = Mode.SLEEP
         if mode is not None:

@@ -1,4 +1,7 @@
-"""Items, in the forms that vLLM's Responses API reads. It reads fewer than it and we can write."""
+"""Converting items to the forms that vLLM's Responses API reads correctly.
+
+vLLM reads fewer forms than it writes, and fewer than we store.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,7 +16,10 @@ from turnstile_vllm.releases import UNREAD_ITEMS
 
 
 def refuse_unread(request: ResponsesRequest) -> None:
-    """Some of these never reach vLLM's own refusal, and their tools would be missing from the prompt."""
+    """Refuse the item types that this vLLM ignores.
+
+    vLLM's own check misses some of them, and their tools would be silently missing from the prompt.
+    """
     for item in request.input if UNREAD_ITEMS and not isinstance(request.input, str) else ():
         if (kind := (vars(item) if isinstance(item, BaseModel) else item).get("type")) in UNREAD_ITEMS:
             raise Refusal(f"An item of type `{kind}`, sent or stored, needs vLLM 0.35 or later.", "input")
@@ -26,13 +32,16 @@ def items_in(request: ResponsesRequest) -> list[Item]:
 
 
 def as_input(items: Iterable[Item], *, harmony: bool) -> Any:
-    """These were validated on the way in, and need only the types that vLLM tells them apart by."""
+    """Convert items to the classes by which vLLM tells them apart. They have been validated already."""
     readable = [_readable(item, harmony) for item in items]
     return ResponsesRequest.input_item_parsing({"input": readable})["input"]  # type: ignore[operator]
 
 
 def read_whole(resent: Iterable[Any], *, harmony: bool) -> list[Any]:
-    """A request's own items. Those that vLLM reads rightly, which is nearly all, stay the same objects."""
+    """A request's own items, converted where vLLM would misread them, and without built-in calls.
+
+    Nearly all need no conversion, and stay the same objects.
+    """
     items: list[Any] = []
     for item in resent:
         fields = vars(item) if isinstance(item, BaseModel) else _with_lists(item)
@@ -57,13 +66,13 @@ def _as_item(item: Any) -> Item:
 
 
 def _with_lists(item: Item) -> Item:
-    """In place, because pydantic has left some of its lists as iterators, which can be read only once."""
+    """Turn the iterators that pydantic has left into lists. In place, since they can be read only once."""
     item |= {name: list(value) for name, value in item.items() if isinstance(value, Iterator)}
     return item
 
 
 def _readable(item: Item, harmony: bool) -> Item:
-    """Of a reply or a thought, vLLM reads only the `text` of the first part."""
+    """The item in a form that vLLM reads in full. Of a reply or a thought, it reads only the first `text`."""
     match item:
         case {"role": "assistant", "content": []}:
             return {**item, "content": ""}
@@ -78,7 +87,8 @@ def _readable(item: Item, harmony: bool) -> Item:
             thought = "".join(part["text"] for part in parts)
             return {**item, "content": [{"type": "reasoning_text", "text": thought}]}
         case {"type": "message", "role": role, "content": content} if role != "assistant":
-            # vLLM hands these parts on as they are, and Mistral's tokenizer knows only those of a chat.
+            # vLLM passes these parts on unchanged, and Mistral's tokenizer accepts only a chat's types of
+            # part.
             return {**item, "content": chat_content(content)}
         case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
             result = {"content": chat_content(output)}

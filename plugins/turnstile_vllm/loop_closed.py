@@ -1,4 +1,4 @@
-"""Telling a client that its reply's looping thought was closed. `loop_closed` goes beside `stop_reason`."""
+"""Adding `loop_closed`, beside `stop_reason`, to a reply whose looping thought was closed."""
 
 import json
 from collections.abc import AsyncGenerator
@@ -17,7 +17,7 @@ class _ClosedMessage(AnthropicMessagesResponse):
 
 
 def is_closed(turn: Turn) -> bool:
-    """For the APIs on which all of a turn's choices make up one reply."""
+    """Whether a thought was closed, on an API where all of a turn's choices make up one reply."""
     return any(choice.forced for choice in turn.choices)
 
 
@@ -30,7 +30,7 @@ def in_choice(turn: Turn, sent: Any) -> None:
 async def in_chunks(turn: Turn, chunks: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
     async with aclosing(chunks):
         async for chunk in chunks:
-            for choice in getattr(chunk, "choices", ()):  # An error has none.
+            for choice in getattr(chunk, "choices", ()):  # An error chunk has no choices.
                 if choice.finish_reason:
                     in_choice(turn, choice)
             yield chunk

@@ -1,4 +1,4 @@
-"""Tokenizing a prompt that holds marks, with the options that vLLM's own call of the tokenizer honours."""
+"""Tokenizing a prompt that holds marks. We honour the same options as vLLM does when it tokenizes."""
 
 from functools import cached_property
 from typing import Any
@@ -14,14 +14,18 @@ class MarkedPrompts:
     def __init__(self, renderer: BaseRenderer[Any]) -> None:
         self._tokenizer: Any = renderer.tokenizer
         self._executor = renderer._executor
-        # Under this flag vLLM has the template tokenize a chat, and that adds no BOS or EOS.
+        # With this flag vLLM lets `apply_chat_template` tokenize a chat, which adds no BOS or EOS.
         self._never_adds = renderer.model_config.enable_prompt_embeds
 
     async def encode(self, text: str) -> list[int]:
         return (await make_async(self._stretches.tokenize, self._executor)(text)).ids
 
     async def for_vllm(self, prompt: dict[str, Any], params: TokenizeParams) -> dict[str, Any]:
-        """vLLM must never see a mark, nor tokenize a text that had one. Any other prompt is left as it is."""
+        """Remove a prompt's marks and give it its ids. A prompt with no marks is returned as it is.
+
+        vLLM must never see a mark. Nor may it tokenize the unmarked text, in which it would find control
+        tokens.
+        """
         if MARK not in (text := prompt.get("prompt") or ""):
             return prompt
         if "prompt_token_ids" in prompt:
@@ -41,7 +45,8 @@ class MarkedPrompts:
         before, after = self._added if params.add_special_tokens and not self._never_adds else ([], [])
         kept = slice(None)
         if room is not None and params.truncation_side is None:
-            # With no side named the tokenizer truncates, and spares what it adds. Otherwise vLLM cuts later.
+            # If no side is named, the tokenizer truncates and keeps its BOS and EOS, so we do the same. If
+            # one is named, vLLM truncates the ids later.
             length = max(room - len(before + after), 0)
             kept = slice(max(len(tokenized.ids) - length, 0), None) if from_end else slice(length)
         fields = {"prompt": unmarked(text), "prompt_token_ids": before + tokenized.ids[kept] + after}

@@ -1,4 +1,4 @@
-"""Trying an item's media on the model, before the item is stored."""
+"""Checking that the model can take an item's media, before the item is stored."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from turnstile.sessions.items import Item, to_messages
 
 
 async def media_fault(config: ModelConfig, item: Item) -> str | None:
-    """Why the model could never take the media of this item."""
+    """Why the model could never take this item's media, or None if there is no such reason."""
     if item["type"] not in ("message", "function_call_output"):
         return None
     (message,) = to_messages([item])
@@ -27,7 +27,10 @@ async def media_fault(config: ModelConfig, item: Item) -> str | None:
 
 
 def _unfetched(part: Any) -> Any:
-    """A link may work by the time that it is needed. Given only an id, vLLM takes an image to be cached."""
+    """Replace an image's link with an id, so that vLLM assumes it is cached and does not fetch it.
+
+    A link that fails now may work by the time it is needed.
+    """
     match part:
         case {"image_url": {"url": str(url)}} if not url.lower().startswith("data:"):
             return {"type": "image_url", "image_url": None, "uuid": url}

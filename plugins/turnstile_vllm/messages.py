@@ -7,7 +7,7 @@ from turnstile.history.messages import Message
 
 
 def readable(messages: Iterable[Any]) -> list[Message]:
-    """pydantic leaves some lists of parts as iterators, which reading would use up."""
+    """`messages`, with lists as their content where pydantic left iterators, which can be read only once."""
     return [
         {**message, "content": list(message["content"])}
         if hasattr(message.get("content"), "__next__")

@@ -1,4 +1,4 @@
-"""What a model or vLLM can write into a chat, and Mistral's tokenizer then refuses."""
+"""Adapting a chat to Mistral's tokenizer, which refuses empty replies and, in old versions, long call ids."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,11 @@ from turnstile.history.messages import Message
 
 _ID_LENGTH = 9
 _TAKES_ANY_ID = 13
-"""The first version of the tokenizer that does."""
+"""The first version of the tokenizer that accepts a call id of any length."""
 
 
 def for_mistral(messages: Sequence[Message], version: int) -> list[Message]:
-    """The last message stays even if it is empty, because it may be one to continue."""
+    """The last message is kept even if it is empty, because the request may continue it."""
     said = [message for message in messages[:-1] if not _is_empty_reply(message)]
     said += messages[-1:]
     return said if version >= _TAKES_ANY_ID else list(map(_with_short_ids, said))
@@ -23,7 +23,7 @@ def _is_empty_reply(message: Message) -> bool:
 
 
 def _with_short_ids(message: Message) -> Message:
-    """vLLM shortens the ids of calls in this way on chat completions, but not on responses."""
+    """Shorten the ids of calls. vLLM does the same on chat completions, but not on responses."""
     match message:
         case {"role": "assistant", "tool_calls": [*calls]}:
             return {**message, "tool_calls": [_shortened(call, "id") for call in calls]}

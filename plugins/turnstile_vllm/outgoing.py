@@ -1,4 +1,4 @@
-"""vLLM's responses, items and events, as the client is to get them."""
+"""Adapting vLLM's responses, items and events before they are sent to the client."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -30,7 +30,7 @@ def outgoing_response(response: ResponsesResponse) -> ResponsesResponse:
 
 
 def outgoing_event(turn: Turn, event: Any) -> Any:
-    """A delta is left in vLLM's own class, which is quicker to write."""
+    """The event as it is sent. A plain delta stays in vLLM's own class, which is quicker to serialise."""
     fields = vars(event)
     if "item_id" in fields:
         event.item_id = held_id(event.item_id, turn.holder)
@@ -40,12 +40,15 @@ def outgoing_event(turn: Turn, event: Any) -> Any:
 
 
 def outgoing_failure(response: Mapping[str, Any], number: int) -> Any:
-    """vLLM has no class for this event."""
+    """A `response.failed` event, for which vLLM has no class."""
     return _Event.model_validate({"type": "response.failed", "sequence_number": number, "response": response})
 
 
 def complete_item(turn: Turn, item: Any) -> None:
-    """In place, because a stream's last response holds the very items of its events."""
+    """Give an item its final id and, for reasoning, its status and `encrypted_content`.
+
+    The item is changed in place, because a stream's final response holds the same objects as its events.
+    """
     item.id = held_id(item.id, turn.holder)
     if item.type == "reasoning":
         item.status = item.status or "completed"

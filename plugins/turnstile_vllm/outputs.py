@@ -25,20 +25,21 @@ _CAUSES = {
 
 
 class ReplyText(IncrementalDetokenizer):
-    """Stands where vLLM expects a detokenizer, and gives it the text that the `Reply` has released."""
+    """Takes the place of vLLM's detokenizer, and returns the text that the `Reply` has released."""
 
     def __init__(self, turn: Turn, choice: Choice) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.turn = turn
         self.choice = choice
         self.go_on: Callable[[EngineCoreOutput], None] | None = None
-        """For the output in which the choice's looping thought is closed."""
+        """Called with the output in which the choice's looping thought is closed."""
         self._whole = ""
 
     def get_next_output_text(self, finished: bool, delta: bool) -> str:
         if finished:
-            # Any other choice has its ending by now. vLLM's `/abort_requests` finishes one without an
-            # output from the engine, and this call is all that we see of it.
+            # A finished choice normally has its ending already, and then this does nothing. But vLLM's
+            # `/abort_requests` finishes a choice with no output from the engine, and this call is the only
+            # sign of it that we get.
             self.turn.finish(self.choice, Ending(Cause.ABORT))
         text = self.choice.reply.release(final=finished)
         if delta:
@@ -87,6 +88,7 @@ class Outputs:
                     # We set `finish_reason`, so vLLM believes that the engine finished, and sends no abort.
                     still_running.append(output.request_id)
                 if ending.cause is Cause.LOOP:
+                    # vLLM sends this abort itself, so we only time it.
                     rank = choice.engine_rank
                     self._engine.release([], ending.cause, [] if rank is None else [rank])
         processed = process(outputs, *args, **kwargs)
@@ -100,15 +102,18 @@ class Outputs:
     async def abort(
         self, turn: Turn, abort: Callable[..., Awaitable[None]], request_id: str | Iterable[str], **how: Any
     ) -> None:
-        """vLLM aborts a request from within that request only when it has given it up."""
-        # The id is compared because the garbage collector may close another request's generator here.
+        """Fail the turn if vLLM aborts one of its requests from the turn's own task.
+
+        vLLM does that only when it gives the request up. An operator's abort comes from another task.
+        """
+        # Compare the id, because the garbage collector may close another request's generator in this task.
         if any(choice.engine_group == request_id for choice in turn.unfinished):
             await turn.fail()
         await abort(request_id, **how)
 
 
 def _take_logprobs(output: EngineCoreOutput, state: RequestState) -> list[float]:
-    """Those of the sampled tokens. They stay in the output only if the client has asked for them."""
+    """The logprobs of the sampled tokens. They are removed from `output` unless the client asked for them."""
     if (found := output.new_logprobs) is None:
         return []
     if state.logprobs_processor is None or state.logprobs_processor.num_logprobs is None:
@@ -118,7 +123,7 @@ def _take_logprobs(output: EngineCoreOutput, state: RequestState) -> list[float]
 
 
 def _trim(output: EngineCoreOutput, kept: int) -> None:
-    """Drop what a step of several tokens made after the end."""
+    """Keep only the first `kept` tokens. A step of several tokens can run past the reply's end."""
     if output.routed_experts is not None:
         output.routed_experts = output.routed_experts[: kept - len(output.new_token_ids)]
     if output.new_logprobs is not None:

@@ -20,7 +20,7 @@ from turnstile_vllm.escaping import Rendered, RenderMessages
 from turnstile_vllm.messages import readable
 
 _IS_PREFILL = uuid4().hex
-"""A key that no caller can send."""
+"""The key that flags a message as a prefill. It is random, so that no caller can send it."""
 
 _OPENS, _CLOSES = r"<[\w:]*think>", r"</[\w:]*think>"
 _OPENING, _CLOSING = re.compile(rf"\s*{_OPENS}"), re.compile(_CLOSES)
@@ -34,9 +34,10 @@ class Prefills:
         if not (messages and _is_prefill(messages[-1])):
             return convert(anthropic, messages)
         *earlier, prefill = messages
-        while earlier and _is_prefill(earlier[-1]):  # Anthropic reads messages of one role in a row as one.
+        # Anthropic's API joins consecutive messages of the same role.
+        while earlier and _is_prefill(earlier[-1]):
             prefill = _as_one(earlier.pop(), prefill)
-        if not (text := text_of(prefill)).strip():  # An answer that has not begun is begun afresh.
+        if not (text := text_of(prefill)).strip():  # An empty prefill has nothing to continue.
             return convert(anthropic, earlier or messages)
         if (config := getattr(anthropic, "output_config", None)) and config.format:
             raise Refusal(
@@ -51,7 +52,7 @@ class Prefills:
 
 
 def _is_prefill(message: Message) -> bool:
-    """A template can leave only text open. It would lose the calls or images that follow a text."""
+    """Only a message of plain text can be continued. A template would lose any calls or images after it."""
     return message["role"] == "assistant" and not (message.get("tool_calls") or has_media([message]))
 
 
@@ -62,7 +63,7 @@ def _as_one(first: Message, second: Message) -> Message:
 async def render_prefilled(
     render: RenderMessages, messages: Sequence[Message], params: ChatParams
 ) -> Rendered:
-    """As `render`, but a prefill with the tags of a thought follows the generation prompt as it is written.
+    """Like `render`, except that a prefill with thought tags is appended verbatim to the generation prompt.
 
     A reasoning model's template would take such a message apart, or put a thought of its own before it.
     """
@@ -79,7 +80,7 @@ async def render_prefilled(
 
 
 def after_prefill(parser: Parser, request: ChatCompletionRequest) -> Any:
-    """A parser for the rest of the request's last message. vLLM's expect a reply to open with a thought."""
+    """A parser for what follows a prefill. vLLM's parsers expect a reply to start with a thought."""
     if isinstance(parser, HarmonyParser):
         parser.process_chunk(get_encoding().encode("<|channel|>final<|message|>", allowed_special="all"))
         return parser
@@ -88,15 +89,15 @@ def after_prefill(parser: Parser, request: ChatCompletionRequest) -> Any:
         return parser
     since_a_thought = text_of(readable(request.messages[-1:])[0]).rpartition(end)[2]
     if thoughts.reasoning_start_str and thoughts.reasoning_start_str in since_a_thought:
-        return parser  # The caller has opened a thought, for the model to go on with.
+        return parser  # The prefill ends inside a thought, which the model continues.
     return _Answering(parser, end)
 
 
 class _Answering:
-    """Stands in for a parser, to which it shows the reasoning as over. Few templates do that for it."""
+    """Wraps a parser, and makes it see the reasoning as finished. Few templates show that in the prompt."""
 
     reasoning_parser = None
-    """So vLLM gives the engine no reasoning to wait for, and the caller's stops fire at once."""
+    """With None, vLLM expects no reasoning in the engine, and the caller's stops fire at once."""
 
     def __init__(self, parser: Parser, end: str) -> None:
         self._parser = parser
@@ -109,7 +110,7 @@ class _Answering:
     def parse(
         self, text: str, request: Any, enable_auto_tools: bool, model_output_token_ids: Sequence[int]
     ) -> Any:
-        """Not every parser reads the prompt here, so one that finds a thought is given its end first."""
+        """Some parsers ignore the prompt here. If one finds a thought, parse again after an end marker."""
         reasoning, content, calls = self._parser.parse(
             text, request, enable_auto_tools, model_output_token_ids
         )
@@ -126,7 +127,7 @@ class _Answering:
         prompt_token_ids: list[int] | None,
         finished: bool,
     ) -> DeltaMessage | None:
-        """All that a parser reads in a prompt is whether it ends a thought."""
+        """A parser reads the prompt only to see whether it ends a thought, so give it just the end marker."""
         return self._parser.parse_delta(
             delta_text, delta_token_ids, request, self._end_ids, finished=finished
         )

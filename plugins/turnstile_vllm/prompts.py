@@ -50,7 +50,10 @@ class Prompts:
     async def render(
         self, turn: Turn | None, render: RenderMessages, messages: Sequence[Message], params: ChatParams
     ) -> Rendered:
-        """The prompt's text may hold marks, which `Tokenizing.tokenize` takes out again."""
+        """Render a chat under its turn's history policy.
+
+        The prompt's text may hold marks, which `Tokenizing.tokenize` removes.
+        """
         if turn is None:
             return await self._render_without_history(render, readable(messages), params)
         template = await self._template(turn, params)
@@ -84,7 +87,10 @@ class Prompts:
         return conversation, prompt
 
     async def _refuse_if_too_long(self, turn: Turn, messages: Sequence[Message], params: ChatParams) -> None:
-        """Marks can triple a text and never shorten its prompt, so one that cannot fit is spared them."""
+        """Refuse a chat that cannot fit the context, before it is marked.
+
+        Marking can triple a text's length, and never makes its prompt shorter, so that work would be wasted.
+        """
         left_to_vllm = turn.api.row.has_own_limit or turn in self._truncated_by_vllm
         if left_to_vllm or not self._gateway.model.has_text_template:
             return
@@ -100,7 +106,7 @@ class Prompts:
     async def _render_without_history(
         self, render: RenderMessages, messages: Sequence[Message], params: ChatParams
     ) -> Rendered:
-        """For vLLM's other routes that render a chat, such as Cohere's."""
+        """Only escape control tokens, for routes that render a chat but have no turn, such as Cohere's."""
         profile = await self._templates.profile(params)
         if marked := await self._escaping.render(render, messages, params, profile):
             metrics.escaped_prompts.inc()
@@ -114,7 +120,11 @@ class Prompts:
         messages: Sequence[Message],
         **how: Any,
     ) -> Any:
-        """The engine gets the ids that a request brings. The turn still needs its profile and its notes."""
+        """Handle a request that brings its own prompt ids, and check the ids that any request ends up with.
+
+        vLLM does not render a request that brings its ids. Its turn still needs a profile and notes, so we
+        build its prompt here, although the engine gets the request's ids.
+        """
         if getattr(request, "truncate_prompt_tokens", None) is not None:
             self._truncated_by_vllm.add(turn)
         brings_ids = "prompt_token_ids" in (getattr(request, "kv_transfer_params", None) or ())
@@ -152,7 +162,7 @@ class Prompts:
 
 
 def _is_trivial(messages: Sequence[Message], params: ChatParams) -> bool:
-    """Whether the server's own template renders this in less time than it takes to wake vLLM's thread."""
+    """Whether the server's template renders this chat faster than the renderer's thread would wake."""
     arguments = params.chat_template_kwargs
     return (
         len(messages) <= _FEW_MESSAGES

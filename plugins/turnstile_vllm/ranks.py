@@ -1,7 +1,8 @@
 """The engines that this process sends requests to, by their data-parallel rank.
 
-Without data parallelism there is one. With it there are all of them under internal balancing, those of
-this node under hybrid balancing, and one under external balancing. So the first need not be rank 0.
+Without data parallelism there is one engine. With it, a process has every engine under internal load
+balancing, its node's engines under hybrid balancing, and one engine under external balancing. So its first
+engine need not have rank 0.
 """
 
 import asyncio
@@ -24,13 +25,14 @@ class Ranks:
         self._client = llm.engine_core
 
     def all(self) -> list[int]:
-        """Elastic scaling changes them."""
+        """The current ranks. Elastic scaling can change them at any time."""
         return [rank_of(identity) for identity in self._client.core_engines]
 
     async def ping(self, ranks: Collection[int] | None = None) -> bool:
-        """Wait for each engine to deal with all that it has been sent. True if any is paused or asleep.
+        """Wait until each engine has handled all that it was sent. True if any is paused or asleep.
 
-        vLLM's own `is_sleeping` always waits for every engine, and raises if they disagree.
+        vLLM's own `is_sleeping` does not serve, because it always asks every engine, and raises if they
+        disagree.
         """
         asked = [one for one in self._client.core_engines if ranks is None or rank_of(one) in ranks]
         return any(await asyncio.gather(*map(self._ask, asked)))
@@ -38,7 +40,7 @@ class Ranks:
     async def _ask(self, identity: bytes) -> bool:
         answer = asyncio.ensure_future(self._client._call_utility_async("is_sleeping", engine=identity))
         try:
-            while identity in self._client.core_engines:  # One that has been scaled away never answers.
+            while identity in self._client.core_engines:  # An engine that was scaled away never answers.
                 await asyncio.wait([answer], timeout=_RECHECK_SECONDS)
                 if answer.done():
                     return bool(answer.result())

@@ -16,13 +16,13 @@ class Thoughts:
     """How to tell a request's reasoning from its answer."""
 
     follow: Callable[[Sequence[int]], Reasoning]
-    """For one reply to this prompt."""
+    """Takes a prompt, and returns the object that follows the reasoning of one reply to it."""
     end: str | None = None
     """The marker that closes a thought."""
 
 
 FindThoughts = Callable[[Turn, dict[str, Any] | None], Thoughts | None]
-"""Given a turn and vLLM's arguments for its reasoning parser. None if its stops fire anywhere."""
+"""Takes a turn and vLLM's arguments for its reasoning parser. Returns None if its stops fire anywhere."""
 
 
 def parsed_thoughts(
@@ -43,9 +43,10 @@ def parsed_thoughts(
 
 
 class _ParsedReasoning:
-    """Runs a parser of its own beside the one that formats the reply, until the reasoning is over.
+    """Follows a reply with a second parser, separate from the one that formats it, until the reasoning ends.
 
-    Asking only whether reasoning has ended would not do: a model may never open a thought at all.
+    It reads the parser's deltas, and does not only ask whether the reasoning has ended, because a model may
+    never open a thought at all.
     """
 
     def __init__(self, parser: ReasoningParser, prompt: Sequence[int], markers: Collection[int]) -> None:
@@ -67,7 +68,7 @@ class _ParsedReasoning:
         parser, before, known = self._parser, self._text, self._tokens
         tokens = [*known, token]
         delta = parser.extract_reasoning_streaming(before, before + text, text, known, tokens, [token])
-        if parser.engine_based_streaming:  # These keep their own state, and are given only what is new.
+        if parser.engine_based_streaming:  # Such a parser keeps its own state, and needs only the new token.
             self._over = parser.has_engine_confirmed_reasoning_end()
         else:
             self._text, self._tokens = before + text, tokens
@@ -84,7 +85,7 @@ class _ParsedReasoning:
         return 0 if self._answering and token not in self._markers else None
 
     def _past_blank(self, text: str, start: int) -> int | None:
-        """The blank line that follows a thought is not yet the answer."""
+        """Where the answer starts in `text`. The white space after a thought is not part of the answer."""
         rest = text[start:].lstrip()
         self._answering = bool(rest)
         return len(text) - len(rest) if rest else None

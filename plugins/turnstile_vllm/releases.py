@@ -1,7 +1,7 @@
 """All that differs between the supported releases of vLLM.
 
-Each difference is chosen by version, and not by trying a name, so that a name which a later release drops
-is reported by the start-up check instead of being taken for an old release.
+Each difference is chosen by version, and not by testing for a name. If a later release drops a name, the
+start-up check then reports it. Testing for the name would mistake that release for an old one.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from vllm import envs
 
 from turnstile.launch import vllm_series
 
-if TYPE_CHECKING:  # The CPU plugin reads this module before vLLM has a platform, which these need.
+# These imports need a platform, and the CPU plugin imports this module before vLLM has one.
+if TYPE_CHECKING:
     from vllm.parser.harmony import ChunkResult
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -23,7 +24,7 @@ HAS_CPU_RUNNER = SERIES >= (0, 34)
 """Whether vLLM has the model runner that the CPU plugin builds on."""
 
 UNREAD_ITEMS = () if SERIES >= (0, 35) else ("additional_tools", "tool_search_call", "tool_search_output")
-"""The types of item that this release validates, and then makes nothing of."""
+"""The item types that this release accepts in validation, and then ignores."""
 
 _NEW_IN = {
     "vllm.envs:VLLM_MAX_STOP_TOKEN_IDS": (0, 35),
@@ -31,7 +32,7 @@ _NEW_IN = {
     "vllm.v1.engine.async_llm:AsyncLLM.collect_stats": (0, 35),
 }
 ABSENT = {name for name, series in _NEW_IN.items() if series > SERIES}
-"""The names that this module uses only on other releases, so that the start-up check passes over them."""
+"""The names that this release lacks and that we use only on others. The start-up check skips them."""
 
 
 def collects_stats(llm: AsyncLLM) -> bool:
@@ -42,7 +43,7 @@ def collects_stats(llm: AsyncLLM) -> bool:
 def max_stop_ids() -> int:
     """How many stop ids a request may give the engine.
 
-    Before 0.35 nothing refuses more, but the sampler has room for only so many, and dies of the rest.
+    Before 0.35 vLLM does not check this, but its sampler has room for only 128, and crashes with more.
     """
     return envs.VLLM_MAX_STOP_TOKEN_IDS if SERIES >= (0, 35) else 128
 
@@ -50,7 +51,10 @@ def max_stop_ids() -> int:
 def parse_harmony(
     process: Callable[[Sequence[int]], ChunkResult], ids: Sequence[int]
 ) -> tuple[ChunkResult, list[int]]:
-    """What `process` makes of `ids`, and the id behind each of its segments. An id out of place has none."""
+    """The result of `process(ids)`, and the id that each of its segments came from.
+
+    An id that the parser rejects gives no segment.
+    """
     if SERIES >= (0, 35):
         result = process(ids)
         return result, [ids[one.token_index] for one in result.segments if one.token_index is not None]

@@ -85,11 +85,11 @@ class RequestTemplate:
         """Implements `RenderWhole`. `short` is as in `Escaping.render`."""
         # This is not done earlier, because notes are keyed by the calls as the client saw them.
         messages = with_parsable_arguments(messages)
-        if marks and (
-            marked := await self.escaping.render(render, messages, self.params, self.profile, short=short)
-        ):
-            self.has_marked |= MARK in marked[1]["prompt"]
-            return marked
+        if marks:
+            marked = await self.escaping.render(render, messages, self.params, self.profile, short=short)
+            if marked:
+                self.has_marked |= MARK in marked[1]["prompt"]
+                return marked
         return await render(messages, self.params)
 
     async def try_rendering(self, messages: Sequence[Message]) -> None:

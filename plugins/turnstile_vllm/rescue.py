@@ -1,11 +1,11 @@
-"""Going on with a choice whose looping thought has been closed.
+"""Continuing a choice whose looping thought has been closed.
 
-The engine cannot be handed a token in the middle of a request. So its request is aborted, and it is sent a
-*sequel*, whose prompt is the old one, the reply so far and the marker. The output processor never learns
-of that: it keeps the old request's state, and is given the sequel's outputs under the old id.
+The engine cannot be given a token in the middle of a request. So we abort the request and send a second one,
+the *sequel*. Its prompt is the old prompt, the reply so far and the marker. The output processor does not
+know of the sequel: it keeps the old request's state, and gets the sequel's outputs under the old id.
 
-The sequel needs an id of its own. The old request's last outputs may still be on their way, and the engine
-applies each abort a second time at its next step.
+The sequel cannot reuse the old id, for two reasons. The old request's last outputs may still be on their way.
+And the engine applies each abort a second time at its next step, which would abort the sequel.
 """
 
 import logging
@@ -30,7 +30,7 @@ from turnstile_vllm.ranks import Ranks
 logger = logging.getLogger(__name__)
 
 _SUFFIX = "-closed"
-"""Makes a sequel's id of the old request's."""
+"""A sequel's id is the old request's id with this suffix."""
 
 
 class Rescue:
@@ -39,7 +39,7 @@ class Rescue:
         self._gateway = gateway
         self._find_marker = find_marker
         self._sequels: dict[str, Choice] = {}
-        """The choices that have one, by the old request's id."""
+        """The choices that have a sequel, by the old request's id."""
 
     def marker(self, request: EngineCoreRequest, choice: Choice) -> Sequence[int]:
         """The ids that close the thought in which `choice` has looped. Empty if it has to be cut."""
@@ -54,7 +54,7 @@ class Rescue:
 
     def _can_go_on(self, request: EngineCoreRequest) -> bool:
         config, params = self._llm.vllm_config, _params(request)
-        # The engine reports these for every token, and would have nothing to say of the marker.
+        # The engine reports these for every token that it samples, so the marker would have none.
         if config.model_config.return_sampling_mask or config.aux_output_config.enable_return_routed_experts:
             return False
         if request.prompt_embeds is not None or params.trace_decode_token_ids:
@@ -63,12 +63,12 @@ class Rescue:
         transfer = extra.get("kv_transfer_params") or {}
         if transfer.get("do_remote_decode") or extra.get("ec_transfer_params"):
             return False
-        # Media that lie in shared memory, or on a prefill server, may be gone by now.
+        # Media in shared memory, or on a prefill server, may have been freed by now.
         media = config.model_config.multimodal_config
         if request.mm_features and (transfer or (media and media.mm_processor_cache_type == "shm")):
             return False
-        # A sequel's grammar starts afresh, which is wrong if it has been reading the thought. Harmony's
-        # has, but it takes a reply with no thought just as well.
+        # A sequel's grammar starts from its beginning, which is wrong if the grammar has already consumed the
+        # thought. Harmony's grammar does consume it, but also accepts a reply with no thought.
         binds_thought = request.reasoning_ended or config.structured_outputs_config.enable_in_reasoning
         return not (params.structured_outputs and binds_thought) or self._gateway.model.is_harmony
 
@@ -78,7 +78,7 @@ class Rescue:
         return min(_params(request).max_tokens or context, context) - len(choice.reply.tokens)
 
     def go_on(self, turn: Turn, request: EngineCoreRequest, choice: Choice, output: EngineCoreOutput) -> None:
-        """Put the marker at the end of `output`, the old request's last, and send the sequel."""
+        """Append the marker to `output`, which is the old request's last, and send the sequel."""
         _append(output, choice.forced)
         if choice.ending:  # The marker was one of the caller's stops.
             return
@@ -108,23 +108,24 @@ class Rescue:
             self._gateway.engine.abort([choice], Cause.LOOP)
 
     def _rank(self, request: EngineCoreRequest, choice: Choice) -> int | None:
-        """Under data parallelism, only the engine that made the thought has it cached.
+        """The `data_parallel_rank` that sends the sequel to the engine that has the thought in its cache.
 
-        vLLM forgets which that was once it has ended the request itself. Its balancer reads the result as
-        a place among this process's engines.
+        vLLM forgets which engine that was once the request has ended. Its load balancer reads this value as
+        an index into this process's engines, and not as a rank.
         """
         ranks = Ranks(self._llm).all()
         return ranks.index(choice.engine_rank) if choice.engine_rank in ranks else request.data_parallel_rank
 
     def as_one_request(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
-        """`outputs`, with a sequel's under the old request's id, and without that request's late ones."""
+        """Relabel each sequel's outputs as the old request's, and drop the old request's late outputs."""
         if not self._sequels:
             return outputs
         kept = []
         for output in outputs:
             old_id = output.request_id.removesuffix(_SUFFIX)
             if choice := self._sequels.get(output.request_id):
-                if not choice.ending:  # With an ending, this is the last output that we made up for it.
+                # If the choice has ended, this is the empty last output that we made for it, and it is kept.
+                if not choice.ending:
                     continue
             elif old_id in self._sequels:
                 _relabel(output, old_id)
@@ -134,7 +135,10 @@ class Rescue:
         return kept
 
     async def abort(self, abort: Callable[[list[str]], Awaitable[None]], request_ids: list[str]) -> None:
-        """Every abort passes here, once the output processor has let go of its request."""
+        """Abort the sequels of `request_ids` too. Every abort passes here.
+
+        A request that the output processor still has is only being replaced by its sequel, which must run.
+        """
         live = self._llm.output_processor.request_states
         over = {id_ for id_ in request_ids if id_ in self._sequels and id_ not in live}
         for id_ in over:
@@ -150,20 +154,20 @@ def _params(request: EngineCoreRequest) -> SamplingParams:
 def _for_the_answer(params: SamplingParams, room: int) -> SamplingParams:
     params = copy(params)
     params.max_tokens = room
-    params.min_tokens = 0  # No loop is found before it has been reached.
+    params.min_tokens = 0  # No loop is detected before `min_tokens`, so it has been reached.
     if params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None:
-        # The client has them, and asking again would bypass the cache.
+        # The client already has the prompt's logprobs, and asking again would bypass the prefix cache.
         params.prompt_logprobs = params.prompt_logprob_token_ids = params.prompt_logprob_start = None
         params.skip_reading_prefix_cache = False
     extra = params.extra_args or {}
     if (extra.get("kv_transfer_params") or {}).get("do_remote_prefill"):
-        # The prefill server has freed the blocks that these name.
+        # The prefill server has already freed the blocks that these parameters name.
         params.extra_args = {name: value for name, value in extra.items() if name != "kv_transfer_params"}
     return params
 
 
 def _append(output: EngineCoreOutput, forced: Sequence[int]) -> None:
-    """A forced token is certain: its logprob is 0, and it has no alternatives."""
+    """Append `forced` to the output. A forced token is certain, so it gets logprob 0 and no alternatives."""
     output.new_token_ids += forced
     if (sampled := output.new_logprobs) is not None:
         ids = np.tile(np.array(forced)[:, None], sampled.logprob_token_ids.shape[1])
@@ -176,10 +180,10 @@ def _append(output: EngineCoreOutput, forced: Sequence[int]) -> None:
 
 def _relabel(output: EngineCoreOutput, old_id: str) -> None:
     output.request_id = old_id
-    # The request has been queued and prefilled once already, and the metrics keep those figures.
+    # The metrics already have the old request's queueing and prefill, which the sequel's must not replace.
     output.prefill_stats = None
     if output.events:
         output.events = [event for event in output.events if event.type != EngineCoreEventType.QUEUED]
     if output.mm_cache_miss_hashes or (output.error and output.error.code == "engine_paused"):
-        # The engine no longer has the prompt's media, or takes no new request. So the loop is cut after all.
+        # The engine has lost the prompt's media, or accepts no new request. So the reply is cut at its loop.
         output.error, output.finish_reason = None, FinishReason.REPETITION

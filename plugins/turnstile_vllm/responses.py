@@ -1,4 +1,4 @@
-"""The hooks on the Responses API: stored history, and how the reply ended."""
+"""The hooks on the Responses API: adding a stored history, and reporting and committing the reply."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -42,7 +42,7 @@ class ResponseHooks:
     ) -> Any:
         turn.begin(request.request_id)
         refuse_unread(request)
-        # vLLM's own store stays out of it. What the client asked for is put back by `_amend`.
+        # Turn off vLLM's own store. `_amend` puts the client's values back into the response.
         request.store, request.background, request.previous_response_id = False, False, None
         harmony = self._model.is_harmony
         if turn.session:
@@ -60,7 +60,7 @@ class ResponseHooks:
         return await create(request, *args)
 
     def _after_history(self, turn: Turn, request: ResponsesRequest, stored: list[Item]) -> list[Item] | None:
-        """Give the turn its new items. Returns all those of its prompt, if it has a history."""
+        """Give the turn its new items. Returns all the items of its prompt, or None if it has no history."""
         had_history = bool(stored)
         new = without_repeats([*turn.declared, *items_in(request)], stored)
         inputs: Any = [normalised(item, "input") for item in new]
@@ -93,7 +93,7 @@ class ResponseHooks:
             response.stop_reason = ending.stop_reason  # type: ignore[attr-defined]
             if ending.cause is Cause.CANCELLED:
                 response.status, response.incomplete_details = "cancelled", None
-            elif ending.cause is Cause.ABORT:  # None of OpenAI's reasons is true of it.
+            elif ending.cause is Cause.ABORT:  # None of OpenAI's reasons describes an operator's abort.
                 response.status, response.incomplete_details = "incomplete", None
         if response.status == "completed":
             response.completed_at = int(time.time())  # type: ignore[attr-defined]
@@ -111,7 +111,7 @@ class ResponseHooks:
     ) -> Events:
         def begin(response: Any) -> None:
             _amend(turn, response)
-            if turn.response is None:  # The second event has the same one.
+            if turn.response is None:  # The second event repeats the first one's response.
                 turn.begin(request.request_id, conforming_response(_dump(response)))
 
         return corrected(
@@ -122,7 +122,11 @@ class ResponseHooks:
         raise error
 
     def _last_is_cut(self, turn: Turn, request: ResponsesRequest, items: Sequence[Any]) -> bool:
-        """A stop finishes a text, but not a tool call. Whatever else cuts a reply finishes neither."""
+        """Whether the last item was cut.
+
+        A text that a stop ends is complete, but a tool call may not be. Any ending other than a stop or the
+        end of turn cuts both.
+        """
         if not items:
             return False
         choice = turn.choices[-1]
@@ -154,7 +158,10 @@ def _as_resent(output: Sequence[Any]) -> Any:
 
 
 def _without_empty_replies(items: list[Any], policy: Policy) -> list[Any]:
-    """Resent items say that they were cut, as stored ones do. The last is one to go on with."""
+    """Drop the empty cut replies from resent items, as we do from stored ones.
+
+    A resent item's status shows that it was cut. The last item is always kept, because it may be continued.
+    """
     views = [vars(item) if isinstance(item, BaseModel) else item for item in items[:-1]]
     if all(view.get("status") != "incomplete" for view in views):
         return items

@@ -1,4 +1,4 @@
-"""Parsing a reply that continues a cut one. vLLM's parsers can begin only at a reply's start."""
+"""Parsing a reply that continues a cut one. vLLM's parsers can only parse a reply from its start."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +15,8 @@ from turnstile_vllm.prefills import after_prefill
 
 
 class Parsers:
+    """The hook that wraps vLLM's parser for a prefill, a continued reply, or a stored reply with tools."""
+
     def __init__(self, markers: Mapping[int, str]) -> None:
         self._markers = markers
 
@@ -29,7 +31,7 @@ class Parsers:
 
 
 def split(parser: Parser, prompt: Sequence[int], text: str) -> tuple[list[int], list[int]]:
-    """The ids of a `prompt` that ends in `text`: those before the text, and its own."""
+    """Split a `prompt` that ends in `text` into the ids before that text and the ids of that text."""
 
     def length(count: int) -> int:
         return len(
@@ -41,7 +43,7 @@ def split(parser: Parser, prompt: Sequence[int], text: str) -> tuple[list[int], 
 
 
 class Resumed:
-    """Stands in for a parser. It reads the cut reply first, and passes on only what the client lacks."""
+    """Wraps a parser. It feeds it the cut reply first, and returns only what the client does not have yet."""
 
     def __init__(self, parser: Parser, cut: Continuation, markers: Mapping[int, str]) -> None:
         self._markers = markers
@@ -64,7 +66,8 @@ class Resumed:
     ) -> tuple[str | None, str | None, list[Any]]:
         cut, ids = self._cut, [*self._ids, *model_output_token_ids]
         reasoning, content, calls = self._parser.parse(cut.text + text, request, enable_auto_tools, ids)
-        del cut.whole_calls[len(calls or ()) :]  # Some parsers leave every call as text if the last is cut.
+        # If the last call is cut, some parsers return all the calls as text.
+        del cut.whole_calls[len(calls or ()) :]
         reasoning = cut.reasoning.add(reasoning) if request.include_reasoning else None
         return reasoning, cut.content.add(content), (calls or [])[len(cut.whole_calls) :]
 
@@ -96,7 +99,7 @@ class Resumed:
         return DeltaMessage(**new) if new else None
 
     def _pieces(self) -> Iterator[tuple[str, list[int]]]:
-        """The cut reply, with each marker by itself: some parsers know one only if it comes alone."""
+        """The cut reply in pieces. Each marker is its own piece, or some parsers would miss it."""
         text, start = self._cut.text, 0
         for at, token in enumerate(self._ids):
             if (marker := self._markers.get(token)) and marker in text:
@@ -109,12 +112,12 @@ class Resumed:
             yield text, self._ids[start:]
 
     def count_reasoning_tokens(self, ids: Sequence[int]) -> int:
-        """Reasoning comes first in a reply, so any that goes past the cut is this turn's."""
+        """Reasoning comes first in a reply, so any beyond the cut reply's length is this turn's."""
         return max(self._parser.count_reasoning_tokens([*self._ids, *ids]) - len(self._ids), 0)
 
 
 def _calls_after(sent: int, deltas: Sequence[DeltaMessage]) -> list[DeltaToolCall]:
-    """One part for each call after the first `sent`, numbered from 0 as a client expects."""
+    """One delta for each call after the first `sent` calls, numbered from 0 as a client expects."""
     calls: dict[int, DeltaToolCall] = {}
     for part in (part for delta in deltas for part in delta.tool_calls if part.index >= sent):
         call = calls.setdefault(part.index, part)

@@ -1,6 +1,6 @@
-"""Half a surrogate pair in a tool call, with which no reply can be sent.
+"""Handling a lone surrogate in a tool call. A reply that holds one cannot be encoded as UTF-8.
 
-A model can write only the half's JSON escape. vLLM's parsers turn that into the half itself.
+A model can write only the surrogate's JSON escape, but vLLM's parsers decode that to the surrogate itself.
 """
 
 from pydantic import BaseModel
@@ -9,7 +9,7 @@ from turnstile.escaping.chats import with_strings
 
 
 def restore_escapes(call: BaseModel) -> None:
-    """Put back in `call` what the model wrote."""
+    """Replace each lone surrogate in `call` with its escape, which is what the model wrote."""
     for field, value in call:
         if (restored := with_strings(value, _escaped)) != value:
             setattr(call, field, restored)

@@ -1,4 +1,4 @@
-"""Turning a turn's prompt into ids: through the piece cache, and not at all if it cannot fit."""
+"""Tokenizing a turn's prompt through the piece cache, and refusing early a prompt that cannot fit."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -22,12 +22,12 @@ Tokenize = Callable[[dict[str, Any], TokenizeParams], Awaitable[dict[str, Any]]]
 
 _PLAIN = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
 _SHORT = 512
-"""So few characters take less time to tokenize than to look up, or to hand to vLLM's thread."""
+"""A text of up to this many characters is tokenized directly, which beats the cache and the thread."""
 _SLICE = 2**16
 _SLICE_ERROR = 64
-"""More tokens than slicing a text at one place can add."""
+"""An upper bound on the tokens that slicing a text at one place adds to its count."""
 _MOST_CHARACTERS_A_TOKEN = 16
-"""So many characters for each token of context are more than any prose that fits."""
+"""Ordinary text has fewer characters than this for each token."""
 
 
 class Tokenizing:
@@ -39,7 +39,7 @@ class Tokenizing:
         self._cache: PieceCache | None = None
 
     async def cache_pieces(self, profile: Profile, vocabulary: Vocabulary, size: int) -> None:
-        """Turn the cache on, cutting before those of the profile's markers where that is safe."""
+        """Turn the cache on. It splits a prompt before each of the profile's markers, where that is safe."""
         if not size:
             return
         flags = getattr(self._tokenizer, "added_tokens_decoder", {})
@@ -57,7 +57,8 @@ class Tokenizing:
             if await PieceCache({marker: id_}, self._encode, size).is_exact()
         }
         terminator = profile.layout.terminator
-        # If it closes questions too, openers would only double the number of pieces.
+        # If the terminator also ends the user's messages, it alone gives one piece for each message.
+        # Splitting before the openers too would only double the number of pieces.
         if terminator in split_at and terminator in profile.layout.prompt:
             split_at = {
                 marker: id_ for marker, id_ in split_at.items() if marker in (terminator, *profile.leftovers)
@@ -68,7 +69,11 @@ class Tokenizing:
             logger.info("This tokenizer and template offer no safe cut, so every prompt is tokenized whole.")
 
     async def encode(self, text: str, turn: Turn) -> list[int]:
-        """A marked spelling matches no cut, and a piece's marks are part of its key in the cache."""
+        """The ids of `text`.
+
+        Marks are safe in the cache: it never splits at a marked spelling, and a piece's marks are part of its
+        key.
+        """
         await self.refuse_if_too_long(text)
         if self._cache and turn.owner is not None and len(text) > _SHORT:
             return await self._cache.encode(text, (turn.owner, turn.options.cache_salt))
@@ -86,10 +91,13 @@ class Tokenizing:
         return characters > max(self._context * _MOST_CHARACTERS_A_TOKEN, 4 * _SLICE)
 
     async def refuse_if_too_long(self, text: str) -> None:
-        """Tokenize a suspiciously long text only until it overflows, in slices, so that others can too."""
+        """Raise `ContextFull` if a very long text cannot fit, without tokenizing all of it.
+
+        It is tokenized in slices, so that other requests can use the renderer's thread between them.
+        """
         if not self.is_very_long(len(text)):
             return
-        mark_length = len(MARK) if MARK in text else 0  # At most one mark goes with each token.
+        mark_length = len(MARK) if MARK in text else 0  # Each token has at most one mark.
         least = len(text) // (self._tokenizer.max_chars_per_token + mark_length)
         counted = 0
         for start in range(0, len(text), _SLICE):
@@ -108,7 +116,8 @@ class Tokenizing:
         ):
             return await tokenize(await self._marked.for_vllm(prompt, params), params)
         if turn.options.truncate:
-            params = replace(params, truncate_prompt_tokens=None)  # vLLM's would cut inside a message.
+            # Ours has been applied, and vLLM's could keep only part of a message.
+            params = replace(params, truncate_prompt_tokens=None)
         text = prompt.get("prompt")
         bos = getattr(self._tokenizer, "bos_token", None)
         if turn.api.row.adds_second_bos and text and bos and text.startswith(bos):
@@ -121,7 +130,7 @@ class Tokenizing:
                 prompt = {**prompt, "prompt_token_ids": await self.encode(text, turn)}
             else:
                 await self.refuse_if_too_long(text)
-        # Without its limit vLLM tokenizes to the end, which gives the true count.
+        # Without a limit, vLLM tokenizes the whole text, so that a refusal can give the true count.
         params = replace(params, max_total_tokens=None)
         tokenized = await tokenize(await self._marked.for_vllm(prompt, params), params)
         if (count := len(tokenized["prompt_token_ids"])) >= self._context and turn.api.row.must_fit:

@@ -1,8 +1,8 @@
 """One span for each choice, in the caller's trace, that says why it ended and what its prompt left out.
 
-vLLM makes its span as it processes a choice's last output, and reads the caller's trace from that output.
-A choice that is dropped has no last output, and one that is aborted has one that names no trace. So vLLM's
-span is held back until the turn has closed, however that came about. vLLM then makes it, and we amend it.
+vLLM makes its span when it processes a choice's last output, and reads the caller's trace from that output.
+But a discarded choice has no last output, and an aborted choice has one with no trace. So we hold vLLM's span
+back until the turn has closed, for whatever reason. Then we have vLLM make it, and add our attributes.
 
 None of this is installed unless vLLM's tracing is on.
 """
@@ -37,11 +37,11 @@ _Attributes = dict[str, str | int | bool]
 
 @dataclass(slots=True)
 class _Trace:
-    """Kept in the ASGI request's state."""
+    """What one request's spans need. It is kept in the ASGI request's state."""
 
     headers: Mapping[str, str]
     states: dict[str, RequestState] = field(default_factory=dict)
-    """By the engine's id. vLLM lets go of each as its choice ends."""
+    """vLLM's state of each choice, by the engine's request id. vLLM drops it when the choice ends."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ class Tracing:
     def __init__(self, processor: OutputProcessor) -> None:
         self._processor = processor
         self._amendment: _Amendment | None = None
-        """For the span that vLLM is making at this moment."""
+        """The changes to the span that vLLM is making at this moment."""
 
     def enter(
         self,
@@ -87,7 +87,7 @@ class Tracing:
             make_span(output, state, stats)
 
     def report(self, turn: Turn) -> None:
-        """Call this once the turn has closed."""
+        """Make the turn's spans. Call this once the turn has closed."""
         if not turn.cancellable:
             return
         trace: _Trace = turn.state[_KEY]
@@ -124,7 +124,7 @@ class Tracing:
 
 
 def _report_untimed(turn: Turn, choice: Choice | None, headers: Mapping[str, str]) -> None:
-    """For what vLLM has no timings of, such as a turn that never reached the engine."""
+    """Make a span where vLLM has no timings, as for a turn that never reached the engine."""
     attributes = _why(turn, choice)
     if turn.id:
         attributes[SpanAttributes.GEN_AI_REQUEST_ID] = turn.id
@@ -138,7 +138,7 @@ def _report_untimed(turn: Turn, choice: Choice | None, headers: Mapping[str, str
 
 
 def _unknown(stats: RequestStateStats) -> list[str]:
-    """The latencies that vLLM would compute from a time that never came, as if that were 0."""
+    """The latencies to leave out, because vLLM would compute them from a timestamp that is still 0."""
     names = []
     if not (stats.queued_ts and stats.scheduled_ts):
         names.append(SpanAttributes.GEN_AI_LATENCY_TIME_IN_QUEUE)
@@ -153,7 +153,7 @@ def _unknown(stats: RequestStateStats) -> list[str]:
 
 
 def _why(turn: Turn, choice: Choice | None) -> _Attributes:
-    """Nothing here is text of the caller's."""
+    """The attributes that we add to a span. None of them holds text from the caller."""
     cause = choice.ending.cause if choice and choice.ending else turn.aborted or Cause.ERROR
     policy = turn.options.policy if turn.api.row.is_chat else None
     discarded = Cause.ERROR if turn.refusal else Cause.DISCONNECT if turn.client_gone else None

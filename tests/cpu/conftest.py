@@ -1,4 +1,4 @@
-"""vLLM settles on a platform once a process and changes the environment, so it never runs in pytest's."""
+"""vLLM picks its platform once for each process and changes the environment, so it runs in subprocesses."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor

@@ -1,4 +1,4 @@
-"""What the tests run in other processes. Only plain values cross, so that pytest's never imports vLLM."""
+"""Functions that the tests run in subprocesses. They return plain values, so pytest never imports vLLM."""
 
 import io
 import os

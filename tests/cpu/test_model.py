@@ -163,7 +163,7 @@ def test_a_seed_fixes_the_reply_whatever_shares_the_batch(generate, opening, sto
 
 
 def test_each_position_gets_fresh_noise(generate, opening):
-    # A bias this large leaves float32 no room for the model's own opinion: every step is a fair draw.
+    # With a bias this large, float32 rounds the model's own logits away, so every step is a uniform draw.
     flat = dict.fromkeys(range(1000, 1100), 1e12)
     [reply] = generate((opening, {"seed": 0, "max_tokens": 8, "logit_bias": flat}))
     assert len(set(reply.ids)) > 4

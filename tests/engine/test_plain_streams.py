@@ -1,4 +1,4 @@
-"""With no parser, the short cuts for streams give what vLLM's own code does."""
+"""With no parser, the fast paths for streams write what vLLM's own code does."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Where the releases of vLLM differ, each does all that it can, and says what it cannot."""
+"""Where the releases of vLLM differ, a feature either works or is refused with the reason."""
 
 import pytest
 

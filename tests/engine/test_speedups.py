@@ -42,7 +42,7 @@ def test_none_is_skipped(servers):
 
 
 def deltas_and_numbers(stream):
-    """Turnstile corrects the other events of a response, on purpose."""
+    """What must equal stock vLLM's in a response's stream. Turnstile corrects the rest on purpose."""
     events = events_of(stream)
     said = [
         (event["type"], event["sequence_number"], event.get("text"), event.get("delta")) for event in events
@@ -101,7 +101,7 @@ def given(server, messages, *, headers=None, **fields):
 def test_a_long_task_gets_stocks_prompts_and_cache_hits_from_an_excerpt(servers, fields):
     messages, dice = long_task(60, str(fields))
     later = [
-        (step(100, dice), False),  # The first hit tries the template on scenes of its own.
+        (step(100, dice), False),  # The first cache hit runs the template's self-check.
         (step(101, dice), True),
         ([], True),
         ([*step(102, dice), *step(103, dice)], True),

@@ -1,4 +1,4 @@
-"""The quickened validator takes what vLLM's own does, and makes the same of it."""
+"""The faster validator accepts the same values as vLLM's own, and gives the same results."""
 
 import random
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ SIMPLEST = {"string": "a", "integer": 1, "number": 1.5, "boolean": True, "array"
 
 
 def example(schema):
-    """The least that a JSON schema asks for."""
+    """The smallest value that a JSON schema accepts."""
     match schema:
         case {"$ref": reference}:
             return example(DOCUMENT["$defs"][reference.rpartition("/")[2]])
@@ -51,7 +51,7 @@ def variants(item, dice):
 
 
 def laid_open(value):
-    """With the class of each part, and with what pydantic validates only when it is read."""
+    """`value` as plain data, with each part's class. Reading its iterators makes pydantic validate them."""
     match value:
         case BaseModel():
             return type(value), laid_open(dict(value))
@@ -107,7 +107,7 @@ def test_every_kind_of_message_fares_as_on_stock_whole_or_damaged():
     )
 
     def made_of(validator, message):
-        try:  # As text, because the order of a call's fields can reach the prompt.
+        try:  # Compare as text, because the order of a call's fields can affect the prompt.
             return repr(laid_open(validator.validate_python({"messages": [deepcopy(message)]}).messages))
         except Exception as error:
             return type(error)

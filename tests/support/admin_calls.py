@@ -1,4 +1,4 @@
-"""Loaded into a server, for an operator's orders that would need a GPU."""
+"""Loaded into a server, to imitate admin calls that would need a GPU."""
 
 from pathlib import Path
 

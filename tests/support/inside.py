@@ -19,10 +19,11 @@ def _cancel(turn):
 
 
 class Inside:
-    """Serves the sizes of its /tables and a count of /short-cuts, and makes matching fail on `POISON`.
+    """Adds two routes for tests, and injects faults.
 
-    A request whose `X-Request-Id` begins with "gap-" is cancelled just as its looping thought is closed.
-    If it begins with "lost-", the request for its answer cannot be sent.
+    `/tables` gives the sizes of the server's tables of requests, and `/short-cuts` how many runs the fast
+    paths have taken. Matching fails on `POISON`. A request whose `X-Request-Id` begins with "gap-" is
+    cancelled just as its looping thought is closed. If the id begins with "lost-", sending its sequel fails.
     """
 
     def __init__(self, app):
@@ -45,7 +46,7 @@ class Inside:
         Turn._close_thought = cancelling
         add_request, go_on, self.sequels = AsyncMPClient.add_request_async, Rescue.go_on, {}
 
-        async def losing(self, request):  # The start-up check reads these names.
+        async def losing(self, request):  # The start-up check needs these parameter names.
             if "lost-" in request.request_id and request.request_id.endswith("-closed"):
                 raise OSError("A fault that a test asked for.")
             await add_request(self, request)

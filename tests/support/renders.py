@@ -6,7 +6,11 @@ from vllm.v1.engine.core_client import AsyncMPClient
 
 
 class Counting:
-    """Serves the lengths of the /renders since it was last asked, and how many requests were sent /hashed."""
+    """Adds two routes for tests.
+
+    `/renders` gives the number of messages in each rendering since it was last called. `/hashed` gives how
+    many requests were sent to the engine with their block hashes.
+    """
 
     def __init__(self, app):
         self.app, self.lengths, self.hashed = app, [], 0

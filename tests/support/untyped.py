@@ -1,4 +1,7 @@
-"""Whose attributes the plugins use on values that mypy has no type for. `vllm_names` insists on each."""
+"""The attributes that the plugins use on values for which mypy has no type, by the class that has them.
+
+`vllm_names` cannot find these owners itself, so it fails unless every such attribute is listed here.
+"""
 
 _ENTRYPOINTS = "vllm.entrypoints"
 _BASE = f"{_ENTRYPOINTS}.generate.base.protocol"
@@ -55,7 +58,7 @@ SPELLED = {
     f"{_COMPLETIONS}:OpenAIServingCompletion._create_completion": "request_metadata",
     "vllm.v1.engine.core:EngineCore": "is_sleeping",
 }
-"""Names that stand in the plugin's source as strings."""
+"""Names that appear in the plugin's source only as strings."""
 
 NOT_VLLMS = {
     "Python's containers": "endswith get items pop startswith",

@@ -15,9 +15,9 @@ ROOT = Path(__file__).parents[2]
 LIST = ROOT / "plugins/turnstile_vllm/names.py"
 PLUGINS = {"SERVER": "turnstile_vllm", "CPU": "turnstile_cpu"}
 SPEEDUPS = "turnstile_vllm.speedups."
-"""The server can do without each of these modules, so each has a list of its own."""
+"""Each module in this package is optional, so each gets a list of its own."""
 BAGS = ("argparse.Namespace", "starlette.datastructures.State")
-"""Their attributes are whatever vLLM has put there."""
+"""These classes declare no attributes. Their instances have whatever vLLM has set on them."""
 
 HEADER = '''\
 """Every name of vLLM's that the plugins use. `make names` writes this file for the start-up check.
@@ -62,7 +62,8 @@ class Uses:
         for statement in tree.imports:
             if isinstance(statement, nodes.ImportFrom) and is_vllms(statement.id):
                 for name, _ in statement.names:
-                    # A class is looked for where we import it from, which outlasts where it is defined.
+                    # Record a class under the module that we import it from, which changes less often than
+                    # the module that defines it.
                     if symbol := self._types.modules[statement.id].names.get(name):
                         self._paths.setdefault(symbol.fullname, (statement.id, name))
                     if not statement.is_mypy_only:
@@ -73,7 +74,7 @@ class Uses:
                     self.names[package].add(name)
 
     def _path(self, definition):
-        """Its module and name."""
+        """The module and name under which `definition` is listed."""
         return self._paths.get(definition.fullname) or tuple(definition.fullname.rsplit(".", 1))
 
     def _add_overrides(self, cls):
@@ -100,7 +101,8 @@ class Uses:
             case types.TupleType(partial_fallback=item) | types.LiteralType(fallback=item):
                 return self._classes(item, name)
             case types.Instance(type=cls) if cls.fullname not in BAGS:
-                # Of a subclass of ours, only what it inherits. A field that we add to a reply is ours too.
+                # For a subclass of ours, count only what it inherits from vLLM. A field that we add to one of
+                # vLLM's replies does not count either.
                 base = next((base for base in cls.mro if is_vllms(base.fullname)), None)
                 return [":".join(self._path(base))] if base and base.get(name) else []
             case types.AnyType() | types.Instance():
@@ -135,7 +137,9 @@ class Uses:
         if isinstance(callee, nodes.NameExpr) and definition and is_vllms(definition.fullname):
             module, name = self._path(definition)
             if isinstance(definition, nodes.TypeInfo) and definition.has_base("pydantic.main.BaseModel"):
-                self.names[f"{module}:{name}"].update(keywords)  # It would take any other as an extra field.
+                # Check the fields by name, because the model would accept an unknown keyword as an extra
+                # field.
+                self.names[f"{module}:{name}"].update(keywords)
             if isinstance(definition, nodes.TypeInfo | nodes.FuncDef | nodes.Decorator):
                 self.names[module].add(name + arguments)
         elif isinstance(callee, nodes.MemberExpr) and _is_function(self._types.get(callee)):
@@ -150,7 +154,7 @@ class Uses:
 
 
 def _is_function(type_):
-    """And not an attribute that holds one, whose signature no class would show."""
+    """Whether this is a function of vLLM's. An attribute that holds one has no signature on its class."""
     definition = getattr(types.get_proper_type(type_), "definition", None)
     return definition is not None and is_vllms(definition.fullname)
 
@@ -161,13 +165,14 @@ class _Types(dict):
 
 def find():
     """The `Uses` of each plugin, and of each speed-up."""
-    # With every tree kept, checking vLLM itself would take many minutes. This leaves it in mypy's cache.
+    # Fill mypy's cache first. The build below keeps every syntax tree, and would take many minutes if it had
+    # to check vLLM too.
     subprocess.run([sys.executable, "-m", "mypy"], cwd=ROOT, capture_output=True, check=False)
     sources, options = process_options([])
     options.export_types = options.preserve_asts = True
     ours = [source for source in sources if source.module.partition(".")[0] in PLUGINS.values()]
     for source in ours:
-        source.text = Path(source.path).read_text()  # So that it is not read from the cache.
+        source.text = Path(source.path).read_text()  # With its text given, mypy does not use the cache.
     result = build.build(sources, options)
     types_of = _Types(result.types)
     types_of.modules = result.files

@@ -106,7 +106,7 @@ def get_prompt_logprobs_token_ids_cpu(
     targets = torch.zeros(num_tokens, dtype=torch.int64)
     for index, start, end in _requests(idx_mapping, query_start_loc):
         first = int(num_computed_tokens[index]) + 1
-        # One short where the request fills the context; vLLM drops that row.
+        # This is one token short if the request fills the context. vLLM drops that row.
         following = all_token_ids[index, first : first + end - start]
         targets[start : start + len(following)] = following
     return targets

@@ -1,7 +1,7 @@
-"""The patches that exist for speed alone. None changes a result, and `speedups: false` skips them all.
+"""The patches that exist only for speed. None changes a result, and `speedups: false` skips them all.
 
-Each is a module with an `apply` function. If vLLM has changed anything that it uses, it is skipped with a
-line in the log, and the server starts without it.
+Each is a module with an `apply` function. If vLLM has changed anything that a speed-up uses, the server logs
+one line and starts without that speed-up.
 """
 
 import logging
@@ -33,7 +33,7 @@ _BUILT_ON = {"deltas": ["runs"], "plain": ["runs"]}
 
 @dataclass(frozen=True, slots=True)
 class Serving:
-    """What serves a turn."""
+    """The objects that serve a turn, which the speed-ups patch."""
 
     gateway: Gateway
     llm: "AsyncLLM"
@@ -44,8 +44,8 @@ class Serving:
 
 
 def prepare() -> None:
-    """Before any engine starts."""
-    with suppress(StartError):  # A wrong setting is reported once it is known that a server is starting.
+    """Install the hook that must be in place before any engine starts."""
+    with suppress(StartError):  # A wrong setting is reported later, once we know that a server is starting.
         if configuration.load().speedups and not _why_skipped("hashing"):
             import_module(f"{__name__}.hashing").prepare()
 
@@ -59,7 +59,7 @@ def speed_up_turns(serving: Serving) -> None:
 
 
 def skipped() -> Iterator[str]:
-    """A sentence for each one that this vLLM does not allow."""
+    """A sentence for each speed-up that this vLLM does not allow."""
     return filter(None, map(_why_skipped, (*_OF_ROUTES, *_OF_TURNS)))
 
 
@@ -72,7 +72,7 @@ def _apply(speedups: tuple[str, ...], target: object) -> None:
 
 
 def _why_skipped(name: str) -> str | None:
-    """The module is imported only once its imports are known to be there."""
+    """None if the speed-up can be applied. Its module is imported only after its own imports were checked."""
     used = "\n".join(names.SPEEDUPS[one].strip() for one in (name, *_BUILT_ON.get(name, ())))
     fault = next(compatibility.faults(used), None) or next(
         hooks.faults(table=getattr(import_module(f"{__name__}.{name}"), "HOOKS", ())), None

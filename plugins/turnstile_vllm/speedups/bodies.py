@@ -1,4 +1,4 @@
-"""Sparing FastAPI the parsing of a body that intake has parsed already."""
+"""Giving FastAPI the body that intake has already parsed, so that it is not parsed twice."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -13,12 +13,19 @@ from turnstile_vllm.speedups import Serving
 
 class Bodies:
     async def json(self, parse: Callable[[Request], Awaitable[Any]], request: Request) -> Any:
-        """It is handed over once, since vLLM's validators change it."""
+        """The parsed body is handed over only once, because vLLM's validators change it in place."""
         raw, body = request.scope.pop(PARSED_BODY, (None, None))
         return body if raw == await request.body() else await parse(request)
 
 
-HOOKS = (Hook("starlette.requests:Request.json", "", Bodies.json, "A middleware can pass on only bytes."),)
+HOOKS = (
+    Hook(
+        "starlette.requests:Request.json",
+        "",
+        Bodies.json,
+        "A middleware can pass on only a body's bytes, and not its parsed form.",
+    ),
+)
 
 
 def apply(serving: Serving) -> None:

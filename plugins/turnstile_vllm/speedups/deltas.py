@@ -1,7 +1,7 @@
-"""A short cut for the runs of a response's stream, as `runs` describes.
+"""The fast path for streams on the Responses API. `runs.py` says how it works.
 
-For each token vLLM steps a state machine, and builds, numbers and serialises an event that differs from the
-last only in its text and its number.
+For each token, vLLM steps a state machine, and builds, numbers and serialises an event. That event differs
+from the previous one only in its text and its number.
 """
 
 from collections.abc import AsyncGenerator, Callable
@@ -21,7 +21,7 @@ from turnstile_vllm.speedups import Serving
 from turnstile_vllm.speedups.runs import Feed, only_text
 
 Contexts = AsyncGenerator[SimpleContext, None]
-"""The same object after each output, which it holds as `last_output`."""
+"""Yields the same context after each output. The context holds that output as `last_output`."""
 
 _IN_RUNS = ("response.output_text.delta", "response.reasoning_text.delta")
 
@@ -52,7 +52,7 @@ HOOKS = (
         "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses.responses_stream_generator",
         "request sampling_params result_generator context",
         Deltas.stream,
-        "To write a run of deltas more cheaply.",
+        "We write the events of a run ourselves, which costs less.",
     ),
 )
 
@@ -62,7 +62,7 @@ def apply(serving: Serving) -> None:
 
 
 class _Written(NamedTuple):
-    """All that vLLM's route asks of an event."""
+    """An event that is already serialised, with only the members that vLLM's route uses."""
 
     type: str
     json: str
@@ -77,7 +77,10 @@ def _last_output(context: SimpleContext) -> RequestOutput:
 
 
 async def _contexts(feed: Feed[SimpleContext], context: SimpleContext) -> Contexts:
-    """vLLM needs the real parser again for the whole response, which it makes after the last of these."""
+    """The feed's outputs, with the feed in place of the context's parser.
+
+    The real parser is put back at the end, because vLLM then parses the whole response with it.
+    """
     feed.parser, context.response_parser = context.response_parser, feed  # type: ignore[assignment]
     try:
         async with aclosing(feed.outputs()) as outputs:
@@ -88,6 +91,7 @@ async def _contexts(feed: Feed[SimpleContext], context: SimpleContext) -> Contex
 
 
 async def _fast_path(turn: Turn, feed: Feed[SimpleContext], events: Events) -> Events:
+    """vLLM's `events`, with those of each run written here. `added` is how far ours shift vLLM's numbers."""
     added, is_summary_due = 0, False
     async with aclosing(feed.source), aclosing(events):
         async for event in events:
@@ -107,7 +111,7 @@ async def _fast_path(turn: Turn, feed: Feed[SimpleContext], events: Events) -> E
 
 
 def _form_of(event: Any) -> str:
-    """Its JSON, with a place for each of the two values that change."""
+    """The event's JSON as a format string, with placeholders for its text and its number."""
     written: str = event.model_copy(update={"delta": "", "sequence_number": 0}).model_dump_json(by_alias=True)
     form = written.replace("%", "%%").replace('"delta":""', '"delta":%(delta)s')
     return form.replace('"sequence_number":0', '"sequence_number":%(number)d')

@@ -23,19 +23,19 @@ from turnstile_vllm.request_template import RenderWhole
 from turnstile_vllm.speedups import Serving
 
 _FEW_MESSAGES = 48
-"""So few take about as long to render as two excerpts do."""
+"""A chat of up to this many messages is rendered whole, which takes about as long as two excerpts."""
 
 
 def apply(serving: Serving) -> None:
     settings = serving.gateway.settings
     renderer: Any = serving.llm.renderer
-    # Under `all`, one reply can decide how the markers of every other are escaped.
+    # Under `all`, one reply can change how every other reply is escaped, which an excerpt would miss.
     if type(renderer) is HfRenderer and settings.escape_control_tokens != Escape.ALL:
         serving.prompts.fast_path = Excerpts(renderer, settings.token_cache_size // 2)
 
 
 class _Source(NamedTuple):
-    """What can be read off a template's text."""
+    """What we learn from a template's source."""
 
     digest: str
     time_formats: list[str]
@@ -45,11 +45,11 @@ class _Source(NamedTuple):
 class _Chat:
     whole: RenderWhole
     layout: bytes
-    """All that the template's self-check depends on."""
+    """A hash of everything that the result of the template's self-check depends on."""
     scope: bytes
-    """All that a rendering depends on besides its messages, and its owner."""
+    """A hash of the owner, and of everything but the messages that a rendering depends on."""
     last_message: Any = None
-    """Of the latest rendering, as vLLM has parsed it."""
+    """The last message of the latest rendering, as vLLM has parsed it."""
 
     async def text(self, messages: Sequence[Message]) -> str | None:
         try:
@@ -60,6 +60,8 @@ class _Chat:
 
 
 class Excerpts:
+    """Implements `FastPath`."""
+
     def __init__(self, renderer: HfRenderer, size: int) -> None:
         self._renderer = renderer
         self._renderings = Renderings(size)
@@ -69,7 +71,7 @@ class Excerpts:
     async def render(
         self, turn: Turn, whole: RenderWhole, messages: Sequence[Message], params: ChatParams, *, marks: bool
     ) -> Rendered:
-        """Of the messages that come back, only the last is sure to be parsed."""
+        """Of the messages that this returns, only the last is sure to have been parsed by vLLM."""
         if not (chat := self._chat(turn, whole, messages, params, marks)):
             return await whole(messages)
         keys = keys_of(chat.scope, messages)
@@ -84,7 +86,7 @@ class Excerpts:
     async def render_edited(
         self, turn: Turn, whole: RenderWhole, messages: Sequence[Message], params: ChatParams
     ) -> str | None:
-        """What comes before the last reply is kept, in place of the whole."""
+        """Cache only the text before the last reply, because the next turn will not have the edited reply."""
         chat, reply = self._chat(turn, whole, messages, params, marks=True), last_reply(messages)
         if not (chat and reply and await self._is_exact(chat, messages)):
             return None
@@ -104,7 +106,7 @@ class Excerpts:
         return None
 
     async def _is_exact(self, chat: _Chat, messages: Sequence[Message]) -> bool:
-        """Tried once. Until that is over, other requests are rendered whole."""
+        """Whether the template passes its self-check, which runs once. False while it is running."""
         key = chat.layout, (shape := Shape.of(messages))
         if key not in self._exact and key not in self._trying:
             self._trying.add(key)
@@ -117,7 +119,7 @@ class Excerpts:
     def _chat(
         self, turn: Turn, whole: RenderWhole, messages: Sequence[Message], params: ChatParams, marks: bool
     ) -> _Chat | None:
-        """None if it has to be rendered whole."""
+        """What rendering this chat from an excerpt needs, or None if it must be rendered whole."""
         if not _suits(turn, messages, params):
             return None
         renderer, arguments = self._renderer, params.chat_template_kwargs
@@ -142,8 +144,10 @@ def _suits(turn: Turn, messages: Sequence[Message], params: ChatParams) -> bool:
         len(messages) > _FEW_MESSAGES
         and turn.owner is not None
         and not any(map(arguments.get, ("continue_final_message", "tokenize", "chat_template")))
-        and not any(type(value) in (int, float) for value in arguments.values())  # It may count up to one.
-        and not any(hasattr(message.get("tool_calls"), "__next__") for message in messages)  # Read only once.
+        # The template might count messages up to a number that it is given.
+        and not any(type(value) in (int, float) for value in arguments.values())
+        # An iterator can be read only once, and excerpts render a message several times.
+        and not any(hasattr(message.get("tool_calls"), "__next__") for message in messages)
         and not has_media(messages)
     )
 
@@ -158,7 +162,10 @@ def _digest(*values: object) -> bytes:
 
 @lru_cache(maxsize=16)
 def _read(template: str) -> _Source | None:
-    """None if it could count further than its self-check does, or is for vLLM to refuse."""
+    """None if the template must not be used for excerpts.
+
+    That is so if it holds a number larger than its self-check covers, or a syntax error for vLLM to report.
+    """
     try:
         tokens = [(kind, text) for _, kind, text in Environment().lex(template)]
     except TemplateSyntaxError:

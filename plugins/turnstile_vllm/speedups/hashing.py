@@ -1,8 +1,9 @@
-"""Sending the engine the block hashes of a long prompt, most of which an earlier turn had too.
+"""Sending the engine the block hashes of a long prompt, most of which are cached from an earlier turn.
 
-The engine finds a prompt in its prefix cache by a chain of hashes, one for each block of ids, and hashes the
-whole prompt again on every turn. It also takes them from its frontend, and gets them so from vLLM's Rust one.
-Here vLLM's own code makes them. They are kept in batches, each under its ids and the hash before it.
+The engine looks a prompt up in its prefix cache by a chain of hashes, one for each block of ids. It computes
+the whole chain again on every turn, unless the request brings the hashes, as those from vLLM's Rust frontend
+do. So we compute them here, with vLLM's own code, and cache them in batches. A batch's key is its owner, its
+ids and the hash before it.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -29,14 +30,14 @@ from turnstile_vllm.speedups import Serving
 
 _BATCH = 64
 _FEW_BLOCKS = 256
-"""So few are left to the engine."""
+"""A prompt of up to this many blocks is left for the engine to hash."""
 _AT_ONCE = 1024
-"""The most blocks that are hashed while other requests wait."""
+"""The most blocks that are hashed without letting other requests run."""
 _BYTES_A_HASH = 80
 
 
 class Engines:
-    """How they hash, which each says only once, as it starts."""
+    """Collects each engine's hashing configuration, which the engine sends only once, when it starts."""
 
     def __init__(self) -> None:
         self._configs: list[PrefixHashConfig | None] = []
@@ -48,7 +49,7 @@ class Engines:
 
     @property
     def config(self) -> PrefixHashConfig | None:
-        """None unless they all hash alike. With some algorithms, each has a random seed."""
+        """None unless all engines hash alike. With some algorithms, each engine has its own random seed."""
         first = next(iter(self._configs), None)
         return first if all(config == first for config in self._configs) else None
 
@@ -78,7 +79,7 @@ class Hashing:
         return packed
 
     async def _catch_up(self, owner: str | None, request: EngineCoreRequest, known: list[BlockHash]) -> None:
-        """The engine hashes this prompt itself. Its next turn will find the hashes here."""
+        """Hash, a little at a time, a prompt that the engine had to hash itself, for its next turn to use."""
         try:
             while len(known) < self._blocks_in(request):
                 await let_others_run()
@@ -87,7 +88,7 @@ class Hashing:
             self._is_catching_up = False
 
     def _blocks_in(self, request: EngineCoreRequest) -> int:
-        """A block is hashed only once the tokens that it looks ahead to are there too."""
+        """How many blocks can be hashed. A block's hash also covers the lookahead tokens that follow it."""
         return (len(_ids_of(request)) - self._config.num_lookahead_tokens) // self._block
 
     def _known(self, owner: str | None, request: EngineCoreRequest) -> list[BlockHash]:
@@ -101,7 +102,7 @@ class Hashing:
     def _hashed(
         self, owner: str | None, request: EngineCoreRequest, known: list[BlockHash]
     ) -> list[BlockHash]:
-        """`known`, and as many further hashes as are made at once."""
+        """`known`, followed by up to `_AT_ONCE` more hashes. The new ones are cached."""
         end = (len(known) + _AT_ONCE) * self._block + self._config.num_lookahead_tokens
         start = replace(request, prompt_token_ids=_ids_of(request)[:end])
         hashes = Request.from_engine_core_request(start, self._hasher, list(known)).block_hashes
@@ -114,7 +115,11 @@ class Hashing:
     def _keys(
         self, owner: str | None, request: EngineCoreRequest, hashes: list[BlockHash]
     ) -> Iterator[Hashable]:
-        """For each whole batch that follows `hashes`, to which the caller adds that batch before the next."""
+        """The cache key of each whole batch that follows `hashes`.
+
+        A key depends on the hash before it, so the caller must append each batch to `hashes` before it takes
+        the next key.
+        """
         while len(hashes) + _BATCH <= self._blocks_in(request):
             start = len(hashes) * self._block
             ids = _ids_of(request)[start : start + _BATCH * self._block + self._config.num_lookahead_tokens]
@@ -128,7 +133,7 @@ class Hashing:
     def _hasher(self) -> Callable[[Request], list[BlockHash]]:
         config = self._config
         module: Any = kv_cache_utils
-        module.NONE_HASH = config.none_hash  # It does not exist until an engine sets it.
+        module.NONE_HASH = config.none_hash  # Only an engine's process sets this global itself.
         algorithm = get_hash_fn_by_name(config.hash_algo)
         return kv_cache_utils.get_request_block_hasher(self._block, algorithm, config.num_lookahead_tokens)
 
@@ -142,9 +147,9 @@ _ENGINES = Engines()
 # fmt: off
 HOOKS = (
     Hook("vllm.v1.engine.core_client:MPClient._apply_ready_response", "payload", Engines.record,
-         "It reads how an engine hashes, and does not keep it."),
+         "vLLM reads an engine's hashing configuration here, and does not keep it."),
     Hook("vllm.v1.engine.core_client:_with_packed_prompt", "request", Hashing.pack,
-         "It makes the copy of a request that the engine is sent."),
+         "This makes the copy of a request that is sent to the engine, to which we add the hashes."),
 )
 # fmt: on
 

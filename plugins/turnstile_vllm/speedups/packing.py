@@ -1,4 +1,4 @@
-"""Sparing vLLM two passes over the ids of a long prompt, which the piece cache has as an array already."""
+"""Saving two of vLLM's passes over a long prompt's ids, by using the array that the piece cache has."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from turnstile_vllm.speedups import Serving
 
 class Packing:
     def validate(self, validate: Callable[..., None], token_ids: Sequence[int], **how: Any) -> None:
-        """vLLM looks only at the least id and the greatest."""
+        """vLLM checks only the smallest id and the largest, so give it just those."""
         ids = _array_of(token_ids)
         validate(token_ids if ids is None else [int(ids.min()), int(ids.max())], **how)
 
@@ -30,16 +30,17 @@ class Packing:
 # fmt: off
 HOOKS = (
     Hook("vllm.renderers.base:BaseRenderer.validate_token_ids", "token_ids", Packing.validate,
-         "It finds the range of the ids in Python."),
+         "vLLM finds the smallest and largest id in Python, which is slower than numpy."),
     Hook("vllm.v1.engine.core_client:_with_packed_prompt", "request", Packing.pack,
-         "It makes the array again, id by id."),
+         "vLLM would build the array again, one id at a time."),
 )
 # fmt: on
 
 
 def apply(serving: Serving) -> None:
     renderer = serving.llm.renderer
-    if type(renderer).validate_token_ids is BaseRenderer.validate_token_ids:  # Not one with rules of its own.
+    # A renderer that overrides the check may look at more than the range of the ids.
+    if type(renderer).validate_token_ids is BaseRenderer.validate_token_ids:
         hooks.install(Packing(), on=[renderer], table=HOOKS)
 
 

@@ -1,7 +1,7 @@
-"""A short cut for the runs of a stream of chat completions or messages, as `runs` describes.
+"""The fast path for streams of chat completions and messages. `runs.py` says how it works.
 
-For each token vLLM builds, validates and serialises three models, to write a chunk that differs from the last
-only in its text.
+For each token, vLLM builds, validates and serialises three pydantic models. The chunk that they make differs
+from the previous one only in its text.
 """
 
 from collections.abc import AsyncGenerator, Callable
@@ -27,7 +27,7 @@ class _Format(NamedTuple):
     keys: dict[Field, str]
     """What the API calls the fields of a delta."""
     has_every_chunk: bool
-    """Whether it passes on a chunk with no text, and the usage that a chunk holds."""
+    """Whether the API also sends chunks that have no text, and the usage in each chunk."""
 
 
 _CHAT_COMPLETIONS = _Format({"content": '"content":', "reasoning": '"reasoning":'}, has_every_chunk=True)
@@ -63,7 +63,7 @@ class PlainStreams:
     async def _fast_path(self, turn: Turn, feed: Feed[RequestOutput], chunks: Chunks) -> Chunks:
         is_summary_due = False
         async with aclosing(feed.source), aclosing(chunks):
-            self._without_parser[turn] = feed  # vLLM makes the parser on its way to the first chunk.
+            self._without_parser[turn] = feed  # vLLM calls `make_parser` before it yields the first chunk.
             try:
                 first = await anext(chunks)
             finally:
@@ -90,9 +90,9 @@ _CHAT = "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat"
 # fmt: off
 HOOKS = (
     Hook(f"{_CHAT}.chat_completion_stream_generator", "request result_generator", PlainStreams.stream,
-         "To write the chunks of a run more cheaply."),
+         "We write the chunks of a run ourselves, which costs less."),
     Hook(f"{_CHAT}._make_parser", "", PlainStreams.make_parser,
-         "To parse the outputs of a run in vLLM's place."),
+         "We parse a run's outputs ourselves, so we need the parser that vLLM makes for the stream."),
 )
 # fmt: on
 
@@ -104,6 +104,6 @@ def apply(serving: Serving) -> None:
 
 
 def _is_plain(turn: Turn, request: ChatCompletionRequest) -> bool:
-    """Whether it has one choice, whose chunks hold nothing but its deltas."""
+    """Whether the request has one choice, and its chunks hold nothing but deltas."""
     adds = request.logprobs or request.echo or request.return_token_ids
     return (request.n or 1) == 1 and not (adds or turn.options.beam_search)

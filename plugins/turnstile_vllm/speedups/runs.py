@@ -1,8 +1,11 @@
-"""What the short cuts for streams share. A *run* is a series of outputs that add only text, or reasoning.
+"""What the fast paths for streams share.
 
-vLLM writes the first chunk or event of a run. A short cut then takes the run's other outputs for itself, and
-writes that chunk again for each, with other text in it. When the run is over, vLLM is given one *summary* of
-all that it has missed, so that it still counts and keeps the whole reply. The client is not sent that.
+A *run* is a series of outputs that add only content, or only reasoning. vLLM writes the first chunk or event
+of a run. The fast path then takes the run's other outputs itself, and for each one sends a copy of that chunk
+with the text replaced.
+
+vLLM must still count and keep the whole reply. So when the run ends, it is given one *summary*: an output
+that holds everything it has missed. The chunk that vLLM writes for the summary is not sent to the client.
 """
 
 from collections.abc import AsyncGenerator, Callable
@@ -16,7 +19,7 @@ Field = Literal["content", "reasoning"]
 
 
 def only_text(delta: DeltaMessage | None) -> tuple[Field, str] | None:
-    """The one field that a delta adds to, and its text."""
+    """The field that a delta adds to, and the text that it adds. None unless that is all it does."""
     if delta is None or delta.tool_calls or delta.role:
         return None
     if delta.reasoning is None:
@@ -25,7 +28,7 @@ def only_text(delta: DeltaMessage | None) -> tuple[Field, str] | None:
 
 
 class Feed(Generic[T]):
-    """Stands between `source` and vLLM's code that writes the stream, and stands in for its parser too."""
+    """Passes the outputs of `source` to vLLM's code that writes the stream, and wraps that code's parser."""
 
     def __init__(
         self, request: object, source: AsyncGenerator[T, None], read: Callable[[T], RequestOutput]
@@ -34,15 +37,16 @@ class Feed(Generic[T]):
         self.source = source
         self.parser: Any = None
         self.last: DeltaMessage | None = None
-        """What vLLM has made of the latest output."""
+        """The delta of the latest output that vLLM was given."""
         self._request = request
         self._read = read
         self._handed_back: list[T | Exception] = []
+        """What a run has left for vLLM: its summary, and then the output or error that ended it."""
         self._parsed: list[DeltaMessage | None] = []
-        """Of those, the first ones have been parsed already."""
+        """The deltas of the handed-back outputs that are parsed already. A parser must see each only once."""
 
     async def outputs(self) -> AsyncGenerator[T, None]:
-        """For vLLM: all that no run has taken."""
+        """The outputs for vLLM, which are all those that no run has taken."""
         while item := self._handed_back.pop(0) if self._handed_back else await anext(self.source, None):
             if isinstance(item, Exception):
                 raise item
@@ -60,9 +64,9 @@ class Feed(Generic[T]):
         return self.last
 
     async def run(self, first: DeltaMessage, field: Field) -> AsyncGenerator[str, None]:
-        """The texts that follow `first`. Without a parser, some may be empty."""
+        """Yield the further texts of the run that starts with `first`. With no parser, some may be empty."""
         texts, ids, taken = list[str](), list[int](), None
-        shape = first.model_fields_set  # A chunk has each field that was set, even to null.
+        shape = first.model_fields_set  # A chunk includes every field that was set, even to null.
         try:
             async for item in self.source:
                 result = self._read(item)
@@ -93,8 +97,9 @@ class Feed(Generic[T]):
         except Exception as error:
             self._handed_back.append(error)
         if taken:
-            # A chat takes the summary's text and ids from this output. A response has counted them already,
-            # and takes only the delta. A chat with no parser does not ask for that.
+            # The summary is both an output and a delta. A chat reads the text and ids of the output, and asks
+            # for the delta only if it has a parser. A response has already counted the text and ids, so it
+            # reads only the delta.
             summary, output = taken
             output.text, output.token_ids = "".join(texts), ids
             self._handed_back.insert(0, summary)

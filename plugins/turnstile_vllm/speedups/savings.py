@@ -1,4 +1,4 @@
-"""Savings in vLLM's own work on every streamed token, which pay for ours."""
+"""Small savings in vLLM's own work on every streamed token, which offset the work that we add."""
 
 from dataclasses import fields
 from operator import attrgetter
@@ -21,7 +21,7 @@ _OF_A_CHUNK = (
     ChatCompletionResponseStreamChoice,
     ChatCompletionStreamResponse,
 )
-"""Each comes before those that hold it."""
+"""The models of a chunk. A model must be rebuilt before those that contain it, hence this order."""
 
 
 def apply(serving: Serving) -> None:
@@ -29,9 +29,9 @@ def apply(serving: Serving) -> None:
 
 
 def save_on_every_token() -> None:
-    # Each output gets a copy, which `copy` would otherwise make the slow way, by the pickle protocol.
+    # vLLM copies these stats for each output. Without `__copy__`, `copy` uses the slow pickle protocol.
     RequestStateStats.__copy__ = _copied  # type: ignore[attr-defined]
-    # They inherit a search for fields that a client should not have sent, though only the server writes them.
+    # These models inherit a validator that logs a client's unknown fields, but only the server creates them.
     for model in _OF_A_CHUNK:
         if model.__pydantic_decorators__.model_validators.pop("__log_extra_fields__", None):
             model.model_rebuild(force=True)

@@ -1,7 +1,7 @@
 """Validating an object only against those members of a union that its `type` or `role` allows.
 
-An item of the Responses API may be one of eighty classes. pydantic tries them all and writes down
-why each failed, which for a long history takes longer than all the rest of the request.
+An item of the Responses API may be one of eighty classes. pydantic tries them all and records why each one
+failed. For a long history, that takes longer than all the rest of the request.
 """
 
 from typing import Any
@@ -10,19 +10,19 @@ from pydantic_core import core_schema
 
 Schema = Any
 
-# vLLM leaves a name in brackets out of the path that an error shows.
+# These tags are in brackets because vLLM then leaves them out of the path that an error shows.
 _ABSENT, _NULL, _ANY = "(absent)", "(null)", "(any)"
 
 
 def members_of(schema: Schema) -> list[Schema]:
-    """Of a union with no settings of its own, and of those within it. Anything else is its own member."""
+    """The members of a plain union, with nested unions flattened. Any other schema is its own only member."""
     if isinstance(schema, dict) and schema.keys() == {"type", "choices"} and schema["type"] == "union":
         return [member for choice in schema["choices"] for member in members_of(choice)]
     return [schema]
 
 
 def chosen_by(key: str, members: list[Schema]) -> Schema:
-    """Takes the same values as the union of `members`, and makes the same of them."""
+    """A union of `members` that dispatches on `key`. It accepts the same values, with the same results."""
     typed = [(member, values_of(key, member)) for member in members]
     allowed = {
         name: [member for member, names in typed if name in names or not names]
@@ -43,7 +43,7 @@ def chosen_by(key: str, members: list[Schema]) -> Schema:
 
 
 def values_of(key: str, member: Schema) -> list[str]:
-    """The only values of this field that it takes; none if that cannot be told."""
+    """The values of the field `key` that `member` accepts. Empty if its schema does not list them."""
     match member:
         case {"fields": fields} | {"type": "model", "schema": {"fields": fields}} if key in fields:
             field = fields[key]

@@ -1,7 +1,8 @@
-"""Making vLLM's validation of a request quick, because every stream waits for it.
+"""Speeding up vLLM's validation of a request, which blocks every stream while it runs.
 
-It writes an error for each bad entry of a list, under each type that the entry might have been: half
-a million for one message with 8,192 bad parts. Only ten are ever shown, so here it stops at the first.
+pydantic reports an error for each bad entry of a list, under each type that the entry might have had. That is
+half a million errors for one message with 8,192 bad parts. vLLM shows only ten, so we stop at the first bad
+entry.
 """
 
 import inspect
@@ -26,14 +27,14 @@ def apply(app: FastAPI) -> None:
 
 
 def _adapters_of(route: APIRoute) -> Iterator[TypeAdapter[Any]]:
-    # FastAPI has no public way to the validator of another's route.
+    # FastAPI has no public way to reach the validator of an existing route.
     yield from filter(None, (getattr(field, "_type_adapter", None) for field in route.dependant.body_params))
     if route.path == "/invocations":
         yield from _enclosed(route.endpoint)
 
 
 def _enclosed(function: Callable[..., Any]) -> Iterator[TypeAdapter[Any]]:
-    """This route validates by hand, and keeps its adapters in a closure under several decorators."""
+    """`/invocations` validates by hand, and keeps its adapters in a closure under several decorators."""
     for name, value in inspect.getclosurevars(function).nonlocals.items():
         if name == "INVOCATION_VALIDATORS":
             yield from (adapter for adapter, *_ in value)

@@ -12,7 +12,7 @@ from turnstile_vllm.speedups import Serving
 
 
 class Signal:
-    """In place of an `asyncio.Event` that has one waiter, which itself looks whether it has to wait."""
+    """A cheaper `asyncio.Event` for one waiter. It keeps no flag, so the waiter must know when to wait."""
 
     __slots__ = ("_loop", "_waiter")
 
@@ -44,7 +44,7 @@ HOOKS = (
         "vllm.v1.engine.output_processor:RequestOutputCollector.__init__",
         "",
         Waking.collect,
-        "An `asyncio.Event` costs each token a coroutine, a queue and a look at the running loop.",
+        "For each token, an `asyncio.Event` makes a coroutine, uses a queue and looks up the running loop.",
     ),
 )
 
