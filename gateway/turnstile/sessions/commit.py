@@ -85,7 +85,7 @@ class Commit:
                     past.conversation, past.lock, entry, filed.conversation, outdated, copies
                 )
             if folder:
-                write += own + await self._beside(folder)
+                write += own + await self._along_with_response(folder)
             write += await self._to_the_family(filed.family, outdated)
             if self.background:
                 write += await self.background.ending(outdated)
@@ -103,7 +103,7 @@ class Commit:
                 await self.background.withdraw()
             return False
         except StoreFull:
-            sessions.room.in_doubt = True
+            sessions.room.was_full = True
             raise
         return True
 
@@ -128,7 +128,7 @@ class Commit:
         folder = past.sessions.responses.folder(past.owner, self.response["id"])
         return _Filed(response=notebook.entries(*noted, folder, version))
 
-    async def _beside(self, response: str) -> Write:
+    async def _along_with_response(self, response: str) -> Write:
         """What to write together with a stored response, whose folder is `response`."""
         past = self.past
         if past.chain:
@@ -136,7 +136,8 @@ class Commit:
         if self.noted and not past.conversation:
             # We cannot know yet whether the client will chain from this response or resend it, so let a
             # resent transcript find its note too.
-            return await past.notebook.listing(*self.noted[:2], (response, f"note:{past.link.version}"))
+            key, note, _ = self.noted
+            return await past.notebook.adding_pointer(key, note, (response, f"note:{past.link.version}"))
         return Write()
 
     async def _to_the_family(self, values: Mapping[str, bytes], outdated: bool) -> Write:

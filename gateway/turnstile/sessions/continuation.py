@@ -14,7 +14,7 @@ from turnstile.sessions.items import Item, from_messages, to_messages
 from turnstile.stops.reply import Span
 
 
-class Growing:
+class _GrowingText:
     """The reasoning or the content of a reply that is being parsed again from its start."""
 
     def __init__(self, sent: str) -> None:
@@ -53,8 +53,8 @@ class Continuation:
         """The reply so far, as it goes into the prompt: with any special tokens that `text` hides."""
         self.items = items
         self.message = as_message(items if self.raw else ())
-        self.reasoning = Growing(self.message["reasoning"])
-        self.content = Growing(self.message["content"])
+        self.reasoning = _GrowingText(self.message["reasoning"])
+        self.content = _GrowingText(self.message["content"])
         self.whole_calls = [call for call in _calls(items) if call.get("status") != "incomplete"]
         """The calls that the client has in full. A call that was cut is sent again from its start."""
 

@@ -80,8 +80,8 @@ class Conversation:
     """The head as it is stored, so that a write can expect it to be unchanged."""
     last: int = 0
     """A hash of the last entry. Items have random ids, so if this entry is the same, all of them are."""
-    reading: object = field(default_factory=object)
-    """Part of the key of cached token ids. It is replaced when the entries change other than by growing."""
+    epoch: object = field(default_factory=object)
+    """Part of the key of cached token ids. It is a new object whenever a cached entry may have changed."""
 
     @property
     def footprint(self) -> int:
@@ -317,7 +317,10 @@ class Conversations:
         notes: Mapping[str, bytes],
         *also: Change,
     ) -> None:
-        """Add an entry, make the other changes and give up the lease, in one write."""
+        """Add an entry, make the other changes and give up the lease, in one write.
+
+        Turnstile itself now uses `appending`. This stays because it was released.
+        """
 
         async def plan(outdated: bool) -> Write:
             return await self.appending(conversation, lease, entry, notes, outdated) + Write(also)
@@ -399,10 +402,10 @@ class Conversations:
         """
         now, proof = loaded, lease.proof
         if outdated:
-            now, standing = await self.load(loaded.owner, loaded.head.id), await lease.standing()
-            if standing is None or not now.has_the_entries_of(loaded):
+            now, current = await self.load(loaded.owner, loaded.head.id), await lease.current_proof()
+            if current is None or not now.has_the_entries_of(loaded):
                 raise Overtaken("The lock on this conversation expired, so the turn was not stored.")
-            proof = standing
+            proof = current
         write = self._changing(loaded.owner, change, replace(now.head, **counts), now.stored)
         return write + Write([lease.leaving()], proof)
 

@@ -21,7 +21,7 @@ _BATCH = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Deletion:
+class _Deletion:
     change: Change
     """The change to the conversation's own folder."""
     derived: Write
@@ -30,7 +30,9 @@ class Deletion:
     """The conversation's size afterwards, in bytes."""
 
 
-def deletion_of(item_id: str, folder: str, entries: Sequence[Entry], versions: Mapping[str, str]) -> Deletion:
+def deletion_of(
+    item_id: str, folder: str, entries: Sequence[Entry], versions: Mapping[str, str]
+) -> _Deletion:
     """Plan the deletion of an item from the conversation in `folder`. `versions` is from `responses_of`."""
     rewritten = _without_item(entries, item_id)
     first = min(rewritten)
@@ -50,7 +52,7 @@ def deletion_of(item_id: str, folder: str, entries: Sequence[Entry], versions: M
                 derived.append(Change(entry.response, remove=[f"note:{version}", f"ids:{version}"]))
     size = sum(entry.total for entry in entries[:first]) + sum(map(len, rewritten.values()))
     size += sum(entry.total - entry.noted for entry in later)
-    return Deletion(change, Write(derived, witness={(folder, f"turn:{first}"): rewritten[first]}), size)
+    return _Deletion(change, Write(derived, witness={(folder, f"turn:{first}"): rewritten[first]}), size)
 
 
 def _without_item(entries: Sequence[Entry], item_id: str) -> dict[int, bytes]:

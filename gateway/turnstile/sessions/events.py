@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 PERIOD = 0.2
 """The seconds between two batches."""
 
-_LOGS_A_WRITE = 64
+_LOGS_PER_WRITE = 64
 """Keeps each write short, so that a turn's commit never queues behind a long one."""
 
 Event = dict[str, Any]
@@ -126,8 +126,8 @@ class EventWriter:
     async def _flush(self) -> None:
         logs = [log for log in self._logs.values() if log.is_due]
         with suppress(Unavailable):
-            for start in range(0, len(logs), _LOGS_A_WRITE):
-                await self._write(logs[start : start + _LOGS_A_WRITE])
+            for start in range(0, len(logs), _LOGS_PER_WRITE):
+                await self._write(logs[start : start + _LOGS_PER_WRITE])
 
     async def _write(self, logs: list[EventLog]) -> None:
         while logs := [log for log in logs if log.is_due]:

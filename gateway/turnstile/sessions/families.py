@@ -59,7 +59,7 @@ class Lineage:
     family: str
     edition: bytes | None
     """The family's edition, or None if the store had no room to write one."""
-    reading: object
+    epoch: object
     """The same object for as long as this process has seen no member of the family deleted."""
 
 
@@ -79,9 +79,9 @@ class _Tree:
     edition: bytes | None
     read_at: float = field(default_factory=time.monotonic)
     parents: dict[Member, Member | None] = field(default_factory=dict)
-    reading: object = field(default_factory=object)
+    epoch: object = field(default_factory=object)
 
-    def line(self, member: Member | None) -> Iterator[Member]:
+    def ancestry(self, member: Member | None) -> Iterator[Member]:
         while member:
             yield member
             member = self.parents[member]
@@ -105,7 +105,7 @@ class Families:
     async def lineage(self, owner: str, folder: str, link: Link, family: str | None) -> Lineage:
         """Find a response's ancestors, reading and renewing any that this process has not seen lately."""
         recent = [(folder, link.version), *_ancestors(link)]
-        family = family or await self._adoptive_family(owner, recent, link)
+        family = family or await self._infer_family(owner, recent, link)
         while True:
             tree = await self._current_tree(owner, family, recent)
             visited, joined = await self._walk(recent, tree.parents)
@@ -119,7 +119,7 @@ class Families:
         tree.parents.update(zip(living, [*living[1:], joined], strict=False))
         if tree.edition:
             self._cache[family] = tree
-        return Lineage(tree.line(living[0] if living else joined), family, tree.edition, tree.reading)
+        return Lineage(tree.ancestry(living[0] if living else joined), family, tree.edition, tree.epoch)
 
     async def without(self, owner: str, family: str, link: Link) -> Write:
         """The write that clears the family's folder when the response with this `link` is deleted."""
@@ -174,10 +174,10 @@ class Families:
             visited += batch
             if len(unknown) < len(wanted):
                 return visited, wanted[len(unknown)]
-            wanted = _beyond(batch) if batch else ()
+            wanted = _ancestors_beyond(batch) if batch else ()
         return visited, None
 
-    async def _adoptive_family(self, owner: str, recent: Sequence[Member], link: Link) -> str:
+    async def _infer_family(self, owner: str, recent: Sequence[Member], link: Link) -> str:
         """Find the family of a response that the first release stored, and that therefore names none."""
         visited, _ = await self._walk(recent)
         named = (one.family.decode() for one in visited if one.family)
@@ -190,9 +190,9 @@ class Families:
         """
         if visited:
             await renew(self._store, [family, *(one.member[0] for one in visited)], self._ttl)
-        strangers = [one for one in visited if one.stored and not one.family]
-        for start in range(0, len(strangers), _BATCH):
-            batch = strangers[start : start + _BATCH]
+        without_family = [one for one in visited if one.stored and not one.family]
+        for start in range(0, len(without_family), _BATCH):
+            batch = without_family[start : start + _BATCH]
             changes = [
                 Change(one.member[0], put={"family": family.encode()}, essential=True) for one in batch
             ]
@@ -201,7 +201,7 @@ class Families:
         return True
 
 
-def _beyond(batch: Sequence[_Visited]) -> list[Member]:
+def _ancestors_beyond(batch: Sequence[_Visited]) -> list[Member]:
     """The next members to read: the ancestors of the last one in `batch`.
 
     When the first release deleted a response, it left no `gap`, so one link may lead only to missing

@@ -25,13 +25,13 @@ def entries_before(entries: Sequence[Entry], item_id: str | None) -> Sequence[En
     if index is None:
         raise NotFound("item", "before")
     first = items[index - len(thoughts_for(items, index))]["id"]
-    places = (
+    positions = (
         (n, at)
         for n, entry in enumerate(entries)
         for at, item in enumerate(entry.items)
         if item["id"] == first
     )
-    number, count = next(places)
+    number, count = next(positions)
     last = entries[number]
     if number and not (count or last.replaces):
         return entries[:number]

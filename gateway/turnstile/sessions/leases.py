@@ -26,7 +26,7 @@ from turnstile.sessions.stores.guard import ahead_of_the_queue
 from turnstile.tasks import keep_running
 
 _TICK = 0.25
-_CHECKED_A_TICK = 64
+_CHECKED_PER_TICK = 64
 _LONGEST_WATCH = 60.0
 
 
@@ -75,7 +75,7 @@ class Lease:
         keeper = _Keeper.all.get(self._store)
         return keeper is not None and any(lease.place == self.place for lease in keeper.held)
 
-    async def standing(self) -> dict[Place, bytes | None] | None:
+    async def current_proof(self) -> dict[Place, bytes | None] | None:
         """Like `proof`, but also valid if the lease has expired. None if someone else holds the lease."""
         (holder,) = await self._store.read([self.place])
         return {self.place: holder} if holder in (None, self.token) else None
@@ -170,7 +170,7 @@ class _Keeper:
             try:
                 with ahead_of_the_queue():
                     await self._renew()
-                    await self._check(len(self.held) if after_a_failure else _CHECKED_A_TICK)
+                    await self._check(len(self.held) if after_a_failure else _CHECKED_PER_TICK)
                 after_a_failure = False
             except Unavailable:
                 after_a_failure = True
@@ -191,11 +191,11 @@ class _Keeper:
     async def _check(self, count: int) -> None:
         leases = [*islice(self.held, count), *self._abandoned]
         holders = await self._store.read([lease.place for lease in leases])
-        for outcome in await asyncio.gather(*map(self._tend, leases, holders), return_exceptions=True):
+        for outcome in await asyncio.gather(*map(self._reconcile, leases, holders), return_exceptions=True):
             if outcome:
                 raise outcome
 
-    async def _tend(self, lease: Lease, holder: bytes | None) -> None:
+    async def _reconcile(self, lease: Lease, holder: bytes | None) -> None:
         """Act on a lease's stored `holder`: stop renewing the lease, take it back, or clear it."""
         if lease in self.held:
             due = self.held.pop(lease)

@@ -62,19 +62,19 @@ def conversation_folder(owner: str, conversation_id: str) -> str:
 def new_position(owner: str) -> Position:
     milliseconds, microseconds = divmod(time.time_ns() // 1000, 1000)
     stem = f"conv_{milliseconds:012x}7{microseconds:03x}{secrets.token_hex(6)}"
-    return Position(milliseconds // 1000, stem + _tie(owner, stem))
+    return Position(milliseconds // 1000, stem + _checksum(owner, stem))
 
 
 def position_in(owner: str, conversation_id: str) -> Position | None:
     """The position that the id encodes, or None unless `new_position` made the id for this owner."""
     if (parts := _ID.fullmatch(conversation_id)) and conversation_id.endswith(
-        _tie(owner, conversation_id[:-4])
+        _checksum(owner, conversation_id[:-4])
     ):
         return Position(int(parts[1], 16) // 1000, conversation_id)
     return None
 
 
-def _tie(owner: str, stem: str) -> str:
+def _checksum(owner: str, stem: str) -> str:
     return hashlib.sha256(f"{owner} {stem}".encode()).hexdigest()[:4]
 
 

@@ -93,7 +93,7 @@ class _Siblings(dict[Place, StoredNote]):
         return [folder for folder, each in living if len(self) == 1 or not each.segment]
 
 
-class _Copy(NamedTuple):
+class _Cached(NamedTuple):
     """A cached value, and when it was read from the store."""
 
     value: Any
@@ -122,14 +122,14 @@ class Notebook:
         ttl: float,
         known: Mapping[str, StoredNote] | None = None,
         *,
-        reading: Hashable = None,
+        epoch: Hashable = None,
         owner: str = "",
         unstored: Cache | None = None,
         private: bool = False,
     ) -> None:
         """`segments` caches what is read from the store. `unstored` holds the notes of `private` requests.
 
-        `reading` is part of every cache key. It changes when a turn is deleted from a stored history, so that
+        `epoch` is part of every cache key. It changes when a turn is deleted from a stored history, so that
         ids which were cached before the deletion are not used.
         """
         self._store = store
@@ -137,7 +137,7 @@ class Notebook:
         self._ttl = ttl
         self._resent = known is None
         self._found = dict(known or {})
-        self._reading = reading
+        self._epoch = epoch
         self._owner = owner
         self._unstored = Cache(0) if unstored is None else unstored
         self._private = private
@@ -171,8 +171,8 @@ class Notebook:
             now = found.get(key, _Siblings())
             for place, note in cached[key].items():
                 if now.get(place) != note:  # The note has been deleted since it was cached.
-                    self._cache.pop((self._reading, key), None)
-                    self._cache.pop((self._reading, note.segment), None)
+                    self._cache.pop((self._epoch, key), None)
+                    self._cache.pop((self._epoch, note.segment), None)
         new = {key: siblings for key, siblings in found.items() if siblings != cached.get(key)}
         await self._keep(
             new, [each for key in new for each in (pointers.folder_for(key), *new[key].to_renew)]
@@ -211,8 +211,8 @@ class Notebook:
             ids = segment.after(ids)
         if not self._is_unstored(note) and any(segment.runs for segment in chain.values()):
             # Applying a patch copies all the ids, so cache the result in place of the segments.
-            copies = [self._cache.pop((self._reading, place), (0, 0)) for place in chain]
-            self._cache[self._reading, note.segment] = Segment(None, 0, ids), min(at for _, at in copies)
+            copies = [self._cache.pop((self._epoch, place), (0, 0)) for place in chain]
+            self._cache[self._epoch, note.segment] = Segment(None, 0, ids), min(at for _, at in copies)
         self._base = note, ids
         return ids
 
@@ -246,7 +246,7 @@ class Notebook:
         return {at: Segment.decode(value) for at, value in zip(places, values, strict=True) if value}
 
     def _cached(self, name: str | Place) -> Any:
-        value, read_at = self._cache.get((self._reading, name), (None, 0))
+        value, read_at = self._cache.get((self._epoch, name), (None, 0))
         return value if is_fresh(read_at, self._ttl) else None
 
     async def _keep(self, read: Mapping[Any, object], folders: Sequence[str]) -> None:
@@ -254,7 +254,7 @@ class Notebook:
         with suppress(Unavailable):
             await renew(self._store, folders, self._ttl)
             self._cache.update(
-                {(self._reading, name): _Copy(value, time.monotonic()) for name, value in read.items()}
+                {(self._epoch, name): _Cached(value, time.monotonic()) for name, value in read.items()}
             )
 
     @staticmethod
@@ -298,7 +298,7 @@ class Notebook:
         """The changes that make the note at this place the only one under `key`."""
         return [pointers.replacing(key, note, self._ttl)]
 
-    async def listing(self, key: str, note: Note, place: Place) -> Write:
+    async def adding_pointer(self, key: str, note: Note, place: Place) -> Write:
         """The write that lets a resent transcript find this note, beside its siblings."""
         return await pointers.adding(self._store, key, place, note.likeness, self._owner, self._ttl)
 
@@ -322,7 +322,7 @@ class Notebook:
         own = [Change(folder, put=put, ttl=self._ttl)]
         own += self.pointing(loose[-1], (folder, "note")) if loose else []
         while True:
-            write = Write(own) + await self.listing(key, note, (folder, "note"))
+            write = Write(own) + await self.adding_pointer(key, note, (folder, "note"))
             if await self._store.write(write.changes, write.expect):
                 return
 

@@ -38,7 +38,7 @@ class Past:
     ) -> "Past":
         conversation = await sessions.conversations.load(owner, conversation_id)
         entries = conversation.entries
-        notebook = sessions.notebook(entries, reading=conversation.reading)
+        notebook = sessions.notebook(entries, epoch=conversation.epoch)
         link = Link(conversation=(conversation_id, len(entries)))
         return cls(sessions, owner, notebook, entries, link, conversation, lock)
 
@@ -52,8 +52,8 @@ class Past:
                 conversation = await sessions.conversations.load(owner, conversation_id)
                 entries = [*conversation.entries[:count], *entries]
                 await sessions.store.write(sessions.conversations.renewing(conversation))
-        reading = chain.edition or object(), conversation and conversation.reading
-        notebook = sessions.notebook(entries, reading=reading)
+        epoch = chain.edition or object(), conversation and conversation.epoch
+        notebook = sessions.notebook(entries, epoch=epoch)
         return cls(sessions, owner, notebook, entries, chain.next, conversation, chain=chain)
 
     @property

@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
-class Pointer:
+class _Pointer:
     """Three lines of JSON: a note's place, the time of its writing, and its likeness.
 
     The first release wrote only the place. A key can have many pointers, so a line is parsed only on demand.
@@ -39,7 +39,7 @@ class Pointer:
     stored: bytes
 
     @classmethod
-    def to(cls, note: Place, likeness: Likeness | None) -> "Pointer":
+    def to(cls, note: Place, likeness: Likeness | None) -> "_Pointer":
         return cls(b"\n".join(map(encode, (note, time.time(), likeness and asdict(likeness)))))
 
     @property
@@ -72,11 +72,11 @@ def folder_for(key: str) -> str:
     return f"reply:{key}"
 
 
-async def read(store: Store, keys: Sequence[str]) -> dict[str, list[Pointer]]:
+async def read(store: Store, keys: Sequence[str]) -> dict[str, list[_Pointer]]:
     """The pointers of each key that has any, oldest first."""
     values = await store.read([(folder_for(key), name) for key in keys for name in ("newest", "only")])
     return {
-        key: [Pointer(newest)] if newest == only else _all_in(await store.read_folder(folder_for(key)))
+        key: [_Pointer(newest)] if newest == only else _all_in(await store.read_folder(folder_for(key)))
         for key, newest, only in zip(keys, values[::2], values[1::2], strict=True)
         if newest
     }
@@ -91,7 +91,7 @@ async def adding(
     store: Store, key: str, note: Place, likeness: Likeness | None, owner: str, ttl: float
 ) -> Write:
     """The write that adds a note beside its siblings. If its expectation fails, call this again."""
-    folder, new, ttl = folder_for(key), Pointer.to(note, likeness), with_margin(ttl)
+    folder, new, ttl = folder_for(key), _Pointer.to(note, likeness), with_margin(ttl)
     put = {"newest": encode(note), new.name: new.stored, "owner": owner.encode()}
     held = await store.read_folder(folder)
     if "newest" not in held:
@@ -105,19 +105,19 @@ async def adding(
     return Write([Change(folder, remove=["only", *gone], put=put, ttl=ttl)])
 
 
-def _all_in(folder: Mapping[str, bytes]) -> list[Pointer]:
-    listed = [Pointer(value) for name, value in folder.items() if name.startswith(_SIBLING)]
+def _all_in(folder: Mapping[str, bytes]) -> list[_Pointer]:
+    listed = [_Pointer(value) for name, value in folder.items() if name.startswith(_SIBLING)]
     listed.sort(key=lambda pointer: pointer.written_at)
     return [*listed, unlisted] if (unlisted := _unlisted(folder)) else listed
 
 
-def _unlisted(folder: Mapping[str, bytes]) -> Pointer | None:
+def _unlisted(folder: Mapping[str, bytes]) -> _Pointer | None:
     """A pointer to the newest note if that has no `sibling:NAME`, because the first release wrote it."""
     newest = folder.get("newest")
     if newest is None:
         return None
     line = newest + b"\n"
-    return None if any(value.startswith(line) for value in folder.values()) else Pointer(newest)
+    return None if any(value.startswith(line) for value in folder.values()) else _Pointer(newest)
 
 
 def surplus(siblings: Sequence[_T], likeness: Callable[[_T], Likeness | None]) -> list[_T]:

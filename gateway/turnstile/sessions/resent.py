@@ -56,7 +56,7 @@ def _steps_again(
     therefore matched only with a call that is still waiting for its result.
     """
     waiting, (question, steps) = _waiting_calls(history), _last_turn(history)
-    places = {id(item): place for place, item in enumerate(history)}
+    positions = {id(item): position for position, item in enumerate(history)}
     results = {item.get("call_id"): item for item in steps if item["type"] in RESULTS}
     for index, item in enumerate(given):
         call_id = item.get("call_id")
@@ -64,8 +64,8 @@ def _steps_again(
             results.pop(call_id, None)
             if call := by_id[index] or _same_call(item, waiting.get(call_id)):
                 yield index, call
-                yield from _back_through_a_reply(given, index, history, places[id(call)])
-                if result := _result_of(call, history[places[id(call)] :]):
+                yield from _back_through_a_reply(given, index, history, positions[id(call)])
+                if result := _result_of(call, history[positions[id(call)] :]):
                     results[call_id] = result
         elif item.get("type") in RESULTS:
             result, call = results.pop(call_id, None), waiting.pop(call_id, None)
@@ -118,12 +118,12 @@ def _result_of(call: Item, later: Iterable[Item]) -> Item | None:
 
 
 def _back_through_a_reply(
-    given: Sequence[Item], index: int, history: Sequence[Item], place: int
+    given: Sequence[Item], index: int, history: Sequence[Item], position: int
 ) -> Iterable[tuple[int, Item]]:
     """The text and thoughts just before a repeated call, where the call's stored reply has the same ones."""
     stored = {}
-    while (place := place - 1) >= 0 and is_reply(history[place]):
-        stored[history[place]["type"], text_of(history[place]).strip()] = history[place]
+    while (position := position - 1) >= 0 and is_reply(history[position]):
+        stored[history[position]["type"], text_of(history[position]).strip()] = history[position]
     while (index := index - 1) >= 0 and is_reply(item := given[index]) and item.get("type") not in CALLS:
         if original := stored.get((item.get("type") or "message", text_of(item).strip())):
             yield index, original

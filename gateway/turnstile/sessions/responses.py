@@ -25,6 +25,7 @@ from typing import Any
 
 from turnstile.errors import Failure, NotFound, Refusal, Unavailable
 from turnstile.sessions.cache import Cache
+from turnstile.sessions.chain_cache import ChainCache
 from turnstile.sessions.codec import decode, encode, folder_of
 from turnstile.sessions.entries import CACHE_SIZE, Entry
 from turnstile.sessions.events import EventWriter
@@ -33,7 +34,6 @@ from turnstile.sessions.following import Cursor
 from turnstile.sessions.hangups import BEFORE_A_REFUSAL, wait_for_kept_turn
 from turnstile.sessions.items import Item
 from turnstile.sessions.leases import Lease
-from turnstile.sessions.lines import Lines
 from turnstile.sessions.renewal import with_margin
 from turnstile.sessions.stores import Change, Place, Store
 from turnstile.sessions.writes import Write, settle
@@ -69,7 +69,7 @@ class Responses:
         self._settings = settings
         self._cache = Cache(CACHE_SIZE) if cache is None else cache
         self._families = Families(store, self._cache, settings.store_ttl)
-        self._lines = Lines(store, self._cache)
+        self._chains = ChainCache(store, self._cache)
         self.events = EventWriter(store, settings.commit_time)
 
     @staticmethod
@@ -178,7 +178,7 @@ class Responses:
             if stored is None:
                 raise NotFound("response")
             link = Link(**decode(stored))
-            self._lines.forget(family.decode() if family else "")
+            self._chains.forget(family.decode() if family else "")
             gap = {"gap": stored, "owner": owner.encode()} | ({"family": family} if family else {})
             ttl = with_margin(self._settings.store_ttl)
             changes = [
@@ -204,5 +204,5 @@ class Responses:
         lineage = await self._families.lineage(owner, folder, last, family.decode() if family else None)
         # Deleted ancestors stay in the link, so that following the chain visits and renews their gaps.
         link = Link([(folder, last.version), *last.ancestors][:_ANCESTORS], last.conversation)
-        entries, folders = await self._lines.of(lineage, last.version)
+        entries, folders = await self._chains.of(lineage, last.version)
         return Chain(entries, folders, link, lineage.family, lineage.edition)

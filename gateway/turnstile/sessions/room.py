@@ -15,7 +15,7 @@ _LARGE = 2**18
 
 class Room:
     def __init__(self, store: Store) -> None:
-        self.in_doubt = False
+        self.was_full = False
         """Set when a commit found the store full. A small write may still fit, so the next probe is large."""
         self._store = store
         self._probe: asyncio.Task[Unavailable | None] | None = None
@@ -28,12 +28,12 @@ class Room:
             raise error.with_traceback(None)
 
     async def _write(self) -> Unavailable | None:
-        value = random.randbytes(_LARGE if self.in_doubt else 0)
+        value = random.randbytes(_LARGE if self.was_full else 0)
         try:
             await self._store.write([Change("probe", put={"probe": value}, ttl=1)])
         except Unavailable as error:
             return error
-        self.in_doubt = False
+        self.was_full = False
         return None
 
 

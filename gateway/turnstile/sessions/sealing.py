@@ -52,14 +52,14 @@ class Keys:
 
     def __init__(self, given: Sequence[str]) -> None:
         self._keys = [key.encode() for key in given]
-        self._is_due = False
+        self._awaits_store = False
         """Whether we have no key yet because the store, which is to provide it, could not be reached."""
 
     def seal_for(self, owner: str) -> Seal | None:
         return Seal(self._keys, owner) if self._keys else None
 
     def opened(self, sealed: str, owner: str) -> str | None:
-        if self._is_due:
+        if self._awaits_store:
             raise Unavailable("The store is unavailable, and has the key for `encrypted_content`.")
         seal = self.seal_for(owner)
         return seal.opened(sealed) if seal else None
@@ -69,18 +69,19 @@ class Keys:
 
         So the first replica creates the key, and any running replica restores it if the store has lost it.
         """
-        self._is_due = not self._keys
+        self._awaits_store = not self._keys
         with suppress(Unavailable):
             while "key" not in (held := await store.read_folder(_FOLDER)):
                 keys = self._keys or [secrets.token_hex(32).encode()]
                 put = {"key": keys[0]} | {f"key:{secrets.token_hex(8)}": key for key in keys}
                 change = Change(_FOLDER, put=put, ttl=_TTL, essential=True)
                 await store.write([change], {(_FOLDER, "key"): None})
-            self._keys, self._is_due = list(dict.fromkeys([held["key"], *held.values(), *self._keys])), False
+            self._keys = list(dict.fromkeys([held["key"], *held.values(), *self._keys]))
+            self._awaits_store = False
 
     async def follow(self, store: Store) -> None:
         while True:
-            await asyncio.sleep(_RETRY if self._is_due else _REFRESH)
+            await asyncio.sleep(_RETRY if self._awaits_store else _REFRESH)
             await self.read(store)
 
 

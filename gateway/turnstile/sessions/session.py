@@ -76,7 +76,7 @@ class Session:
         """Lock and load the history. If the store cannot take writes, fail now and not after the reply."""
         sessions, storage, owner = self._sessions, self.storage, self._past.owner
         # A turn on a conversation normally needs no probe, because taking its lock is a write.
-        if storage.writes and (sessions.room.in_doubt or not storage.conversation):
+        if storage.writes and (sessions.room.was_full or not storage.conversation):
             await sessions.room.check()
         if storage.conversation:
             if storage.read_only:

@@ -38,7 +38,7 @@ class Sessions:
         self,
         entries: Sequence[Entry] | None = None,
         *,
-        reading: Hashable = None,
+        epoch: Hashable = None,
         owner: str = "",
         private: bool = False,
     ) -> Notebook:
@@ -49,7 +49,7 @@ class Sessions:
             self._cache,
             self.settings.store_ttl,
             known,
-            reading=reading,
+            epoch=epoch,
             owner=owner,
             unstored=self._unstored,
             private=private,

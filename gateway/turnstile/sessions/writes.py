@@ -21,7 +21,7 @@ from turnstile.errors import OutcomeUnknown, Unavailable, Unsettled
 from turnstile.sessions.codec import new_id
 from turnstile.sessions.stores import Change, Place, Store
 
-Values = Mapping[Place, bytes | None]
+_Values = Mapping[Place, bytes | None]
 
 EDIT_TIME = 4.0
 """The seconds for which to keep settling a write that holds no reply, and so is cheap to send again."""
@@ -40,8 +40,8 @@ class Write:
     """Changes to apply together if the store holds the values in `expect`, and their witness."""
 
     changes: Sequence[Change] = ()
-    expect: Values = field(default_factory=dict)
-    witness: Values = field(default_factory=dict)
+    expect: _Values = field(default_factory=dict)
+    witness: _Values = field(default_factory=dict)
     keyed: bool = False
     """Whether it records an `Idempotency-Key`. If so, the request is safe to resend even while in doubt."""
 

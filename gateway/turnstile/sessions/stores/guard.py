@@ -30,7 +30,7 @@ from turnstile.sessions.stores.base import Health
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 SPARE_CONNECTIONS = 4
 """How many a pool needs beyond the guard's `connections`, for the calls that do not queue."""
@@ -59,7 +59,7 @@ class Fault(Enum):
 
 
 @dataclass(slots=True)
-class Call:
+class Attempt:
     """One attempt at a call to the store."""
 
     sent: bool = False
@@ -93,25 +93,25 @@ class Guard:
         self._timeout = timeout
         self._fault_of = fault_of
         self._health = Health(location)
-        self._answered = self._silent = self._logged_full = -math.inf
+        self._answered_at = self._timed_out_at = self._logged_full_at = -math.inf
 
-    async def run(self, operation: Literal["read", "write"], work: Callable[[Call], Awaitable[T]]) -> T:
+    async def run(self, operation: Literal["read", "write"], work: Callable[[Attempt], Awaitable[_T]]) -> _T:
         """Run `work`, and retry it where that is safe and may help. A store's error becomes `Unavailable`."""
         asked = time.monotonic()
         with metrics.store_latency.labels(operation).time():
             async with nullcontext() if _urgent.get() else self._connections:
-                if self._silent > max(asked, self._answered):
+                if self._timed_out_at > max(asked, self._answered_at):
                     raise self._health.failed(TimeoutError())
                 return await self._try(work, _TRIES)
 
-    async def _try(self, work: Callable[[Call], Awaitable[T]], tries: int) -> T:
-        call = Call()
+    async def _try(self, work: Callable[[Attempt], Awaitable[_T]], tries: int) -> _T:
+        attempt = Attempt()
         try:
-            async with self._patience():
-                result = await work(call)
+            async with self._time_limit():
+                result = await work(attempt)
         except TimeoutError as error:
-            self._silent = time.monotonic()
-            raise self._failed(error, call.sent) from error
+            self._timed_out_at = time.monotonic()
+            raise self._failed(error, attempt.sent) from error
         except Exception as error:
             fault = self._fault_of(error)
             if fault is None:
@@ -120,16 +120,16 @@ class Guard:
                 raise self._full(error) from error
             if fault is Fault.FORBIDDEN:
                 raise Forbidden(str(self._health.failed(error))) from error
-            in_doubt = fault is Fault.BROKEN and call.sent
+            in_doubt = fault is Fault.BROKEN and attempt.sent
             if fault is Fault.REFUSED or in_doubt or tries == 1:
                 raise self._failed(error, in_doubt) from error
             return await self._try(work, tries - 1)
-        self._answered = time.monotonic()
+        self._answered_at = time.monotonic()
         self._health.worked()
         return result
 
     @asynccontextmanager
-    async def _patience(self) -> AsyncIterator[None]:
+    async def _time_limit(self) -> AsyncIterator[None]:
         """Raise `TimeoutError` in the block once its time is up, as the module's header counts time.
 
         The time is extended if the store answered any call during the second half of it.
@@ -142,7 +142,7 @@ class Guard:
 
         def tick(count: int, half_way: float) -> None:
             nonlocal timer
-            if count % ticks == 0 and (self._answered < half_way or count == _MOST_TIMEOUTS * ticks):
+            if count % ticks == 0 and (self._answered_at < half_way or count == _MOST_TIMEOUTS * ticks):
                 timeout.reschedule(0)
             else:
                 half_way = time.monotonic() if count % ticks == ticks // 2 else half_way
@@ -161,7 +161,7 @@ class Guard:
 
     def _full(self, error: Exception) -> StoreFull:
         metrics.store_errors.inc()
-        if time.monotonic() - self._logged_full > _LOG_FULL_EVERY:
-            self._logged_full = time.monotonic()
+        if time.monotonic() - self._logged_full_at > _LOG_FULL_EVERY:
+            self._logged_full_at = time.monotonic()
             logger.error("The store at %s is full: %s", self._location, error)
         return StoreFull()

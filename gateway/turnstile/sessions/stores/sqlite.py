@@ -31,7 +31,7 @@ from turnstile.sessions.stores.base import (
     check_format,
     needs_room,
 )
-from turnstile.sessions.stores.guard import Call, Fault, Guard
+from turnstile.sessions.stores.guard import Attempt, Fault, Guard
 from turnstile.tasks import keep_running
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class _Connection:
         self._closed = False
 
     async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        async def on_the_thread(call: Call) -> T:
+        async def on_the_thread(attempt: Attempt) -> T:
             if self._closed:
                 raise sqlite3.ProgrammingError("it has been closed")
             return await asyncio.wrap_future(self._thread.submit(self._run, work, time.monotonic()))
@@ -183,7 +183,7 @@ class SqliteStore:
         self._reserve = _Reserve(self._path)
         if shutil.disk_usage(self._path.parent).free < _ROOM_TO_OPEN:
             self._reserve.release()
-        with self._alone(), closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as db:
+        with self._exclusive(), closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as db:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             check_format(version, self.location)
             if version < FORMAT:
@@ -192,7 +192,7 @@ class SqliteStore:
             self._reserve.hold()
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         """Lock out other processes. They start together, and two switches to WAL at once would fail."""
         folder = os.open(self._path.parent, os.O_RDONLY)
         try:

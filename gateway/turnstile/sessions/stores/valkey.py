@@ -32,9 +32,9 @@ from turnstile.sessions.stores.base import (
     needs_room,
     unreadable,
 )
-from turnstile.sessions.stores.guard import SPARE_CONNECTIONS, Call, Fault, Guard
+from turnstile.sessions.stores.guard import SPARE_CONNECTIONS, Attempt, Fault, Guard
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 _PREFIX = "turnstile:"
 _FORMAT_KEY = f"{_PREFIX}format"
@@ -71,7 +71,7 @@ _IF_THERE_IS_ROOM, _EVEN_IF_FULL = "#!lua", "#!lua flags=allow-oom"
 # whose user may not run scripts. It names no key, because a cluster's error would then be about hash slots.
 _TRIAL = "#!lua flags=no-writes,no-cluster\nreturn 1"
 
-_PASSING = re.compile("BUSY|MASTERDOWN|link with master is down|max number of clients", re.IGNORECASE)
+_TEMPORARY = re.compile("BUSY|MASTERDOWN|link with master is down|max number of clients", re.IGNORECASE)
 """Matches the errors of a server that is only temporarily unable to serve."""
 
 
@@ -122,22 +122,22 @@ class ValkeyStore:
                 raise error from None
             if isinstance(error, Exception) and _is_lasting(error):
                 raise cannot_work(self.location, error) from None
-            if await _answers_the_other_way(self._url, self._timeout):
+            if await _has_tls_mismatch(self._url, self._timeout):
                 mismatch = ValueError("valkeys:// is for a port with TLS, and valkey:// for one without")
                 raise cannot_work(self.location, mismatch) from None
 
     async def _run(
-        self, operation: Literal["read", "write"], work: Callable[[Redis, Call], Awaitable[T]]
-    ) -> T:
+        self, operation: Literal["read", "write"], work: Callable[[Redis, Attempt], Awaitable[_T]]
+    ) -> _T:
         client: Redis | None = None
 
-        async def attempt(call: Call) -> T:
+        async def try_once(attempt: Attempt) -> _T:
             nonlocal client
             client = self._client
             try:
                 if not self._checked:
                     await self._check(client)
-                return await work(client, call)
+                return await work(client, attempt)
             except (RedisError, OSError) as error:
                 if _fault_of(error) in (Fault.STALE, Fault.BROKEN):
                     self._replace(client)
@@ -147,7 +147,7 @@ class ValkeyStore:
                     await client.connection_pool.disconnect(inuse_connections=False)
 
         try:
-            return await self._guard.run(operation, attempt)
+            return await self._guard.run(operation, try_once)
         except Unavailable as unavailable:
             if client and isinstance(unavailable.__cause__, TimeoutError):
                 self._replace(client)
@@ -169,7 +169,7 @@ class ValkeyStore:
         self._checked = True
 
     async def _read(self, commands: Sequence[Sequence[str]]) -> list[Any]:
-        async def read_all(client: Redis, call: Call) -> list[Any]:
+        async def read_all(client: Redis, attempt: Attempt) -> list[Any]:
             async with client.pipeline(transaction=False) as pipeline:
                 for command in (["HELLO"], *commands):
                     pipeline.execute_command(*command)
@@ -207,11 +207,11 @@ class ValkeyStore:
             arguments += [math.ceil(change.ttl * 1000), math.ceil(change.ttl * SLACK * 1000)]
         script = (_IF_THERE_IS_ROOM if needs_room(changes) else _EVEN_IF_FULL) + _WRITE
 
-        async def send(client: Redis, call: Call) -> bool:
+        async def send(client: Redis, attempt: Attempt) -> bool:
             # Connect first, so that a server which cannot be reached leaves no doubt about the write.
             pool = client.connection_pool
             await pool.release(await pool.get_connection())  # type: ignore[no-untyped-call]
-            call.sent = True
+            attempt.sent = True
             made = await client.register_script(script)([_PREFIX + name for name in folders], arguments)
             self._met_primary = True
             return bool(made)
@@ -234,7 +234,7 @@ class ValkeyStore:
                 return
 
     async def usage(self) -> Usage:
-        async def ask(client: Redis, call: Call) -> Usage:
+        async def ask(client: Redis, attempt: Attempt) -> Usage:
             try:
                 memory = await client.info("memory")
             except NoPermissionError:  # INFO is one of the `@dangerous` commands.
@@ -278,10 +278,10 @@ def _is_lasting(error: Exception) -> bool:
     if isinstance(error.__context__, ssl.SSLError | FileNotFoundError):  # The missing file is a certificate.
         return not isinstance(error.__context__, ssl.SSLEOFError | ssl.SSLZeroReturnError)
     refused = isinstance(error, ResponseError | AuthenticationError | InvalidResponse)
-    return refused and not _PASSING.search(str(error))
+    return refused and not _TEMPORARY.search(str(error))
 
 
-async def _answers_the_other_way(url: str, timeout: float) -> bool:  # noqa: ASYNC109
+async def _has_tls_mismatch(url: str, timeout: float) -> bool:  # noqa: ASYNC109
     """Whether the port uses TLS although the URL says that it does not, or the reverse.
 
     This connects the opposite way to the URL, and sends no password.

@@ -40,12 +40,12 @@ def _rollout(tree: Tree, leaf: int) -> Rollout:
     mask, logprobs, turns = bytearray(len(ids)), array("f", [math.nan]) * len(ids), []
     node, end = tree.nodes[leaf], len(ids)
     while True:
-        told, start, stayed = node.outcome, node.start, end - node.start
+        outcome, start, stayed = node.outcome, node.start, end - node.start
         mask[start:end] = node.output.mask[:stayed]
         logprobs[start:end] = node.output.logprobs[:stayed]
-        reasons = told.finish_reason, told.stop_reason, told.history_fallback
+        reasons = outcome.finish_reason, outcome.stop_reason, outcome.history_fallback
         turns.append(
-            TurnInRollout(told.id, told.choice, start, end, *reasons, node.output.ids[stayed:].tolist())
+            TurnInRollout(outcome.id, outcome.choice, start, end, *reasons, node.output.ids[stayed:].tolist())
         )
         if (parent := node.parent) is None:
             return Rollout(ids, mask, logprobs, turns[::-1])

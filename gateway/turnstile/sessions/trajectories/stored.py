@@ -40,12 +40,12 @@ from turnstile.settings import Settings
 _PARTS = ("turn", "prompt", "output", "note")
 _BATCH = 32
 """How many turns to read or decode at once, so that other requests run in between."""
-_LONG = 4096
+_LONG_PROMPT = 4096
 """A prompt with more ids than this is compared with earlier ones in a thread, to keep the event loop free."""
 
 
 @dataclass(frozen=True, slots=True)
-class Head:
+class _TrajectoryHead:
     id: str
     created_at: int
     turns: int = 0
@@ -55,7 +55,7 @@ class Head:
         return encode(asdict(self))
 
     @classmethod
-    def decode(cls, stored: bytes | None) -> "Head":
+    def decode(cls, stored: bytes | None) -> "_TrajectoryHead":
         if stored is None:
             raise NotFound("trajectory")
         return cls(**decode(stored))
@@ -65,7 +65,7 @@ class Head:
 class Snapshot:
     """A trajectory at one moment, with the number of its requests that are `running` and that were `lost`."""
 
-    head: Head
+    head: _TrajectoryHead
     tree: Tree
     running: int = 0
     lost: int = 0
@@ -87,7 +87,7 @@ class Trajectories:
         self.room = room
 
     async def create(self, owner: str) -> Snapshot:
-        head = Head(new_id("traj"), int(time.time()))
+        head = _TrajectoryHead(new_id("traj"), int(time.time()))
         folder, put = _folder(owner, head.id), {"head": head.encode(), "owner": owner.encode()}
         change = Change(folder, put=put, ttl=self.settings.store_ttl)
         await _settle(self.store, _fixed(Write([change], witness={(folder, "head"): put["head"]})))
@@ -110,7 +110,7 @@ class Trajectories:
         """Read the whole trajectory as it was at one moment."""
         folder = _folder(owner, trajectory_id)
         values = await self.store.read_folder(folder)
-        head, tree = Head.decode(values.get("head")), Tree()
+        head, tree = _TrajectoryHead.decode(values.get("head")), Tree()
         marks = [name for name in values if name.startswith("begun:")]
         lost = await self._lost(folder, marks) if marks else 0
         for number in range(head.turns):
@@ -132,7 +132,7 @@ class Trajectories:
         """Delete a trajectory. A turn that is running finishes, but is not kept."""
         folder = _folder(owner, trajectory_id)
         self.cache.pop(folder, None)
-        Head.decode(*await self.store.read([(folder, "head")]))
+        _TrajectoryHead.decode(*await self.store.read([(folder, "head")]))
         await settle(
             self.store, _fixed(Write([Change(folder, clear=True)], witness={(folder, "head"): None}))
         )
@@ -147,12 +147,12 @@ class Trajectory:
 
     def __init__(self, trajectories: Trajectories, folder: str, owner: str) -> None:
         self.tree = Tree()
-        self._all = trajectories
+        self._trajectories = trajectories
         self._store = trajectories.store
         self._settings = trajectories.settings
         self._folder = folder
         self._exists = {(folder, "owner"): owner.encode()}
-        self._head = Head("", 0)
+        self._head = _TrajectoryHead("", 0)
         self._last: bytes | None = None
         """The stored value of the tree's last turn."""
         self._is_full = False
@@ -169,7 +169,7 @@ class Trajectory:
     async def refresh(self) -> "Trajectory":
         count, last = len(self.tree.nodes), self._last
         found = await self._read("head", "full", f"turn:{count - 1}")
-        head = Head.decode(found.get("head"))
+        head = _TrajectoryHead.decode(found.get("head"))
         if found.get(f"turn:{count - 1}") != last:
             # The trajectory was deleted, and then an older copy of it was imported.
             raise NotFound("trajectory")
@@ -191,11 +191,11 @@ class Trajectory:
             self.tree.add(_decoded(values, number))
             self._last = values[f"turn:{number}"]
 
-    def _grown_to(self, head: Head) -> None:
+    def _grown_to(self, head: _TrajectoryHead) -> None:
         if head.turns >= self._head.turns:
             self._head = head
-        if self._all.cache.get(self._folder) is self:
-            self._all.cache[self._folder] = self  # Makes the cache measure its size again.
+        if self._trajectories.cache.get(self._folder) is self:
+            self._trajectories.cache[self._folder] = self  # Makes the cache measure its size again.
 
     # A request
 
@@ -203,10 +203,10 @@ class Trajectory:
         """Mark a request as begun. If the store or the trajectory is full, fail now, not after the reply."""
         if self._is_full:
             raise self._too_large()
-        if self._all.room.in_doubt:
-            await self._all.room.check()
+        if self._trajectories.room.was_full:
+            await self._trajectories.room.check()
         name = f"begun:{uuid4().hex}"
-        mark = Mark(name, self._all.lease(name))
+        mark = Mark(name, self._trajectories.lease(name))
         await mark.lease.take()
         try:
             change = Change(self._folder, put={name: b""}, ttl=self._settings.store_ttl)
@@ -226,7 +226,7 @@ class Trajectory:
         try:
             await self._add(sampling, ending)
         except StoreFull:
-            self._all.room.in_doubt = True
+            self._trajectories.room.was_full = True
             raise
         finally:
             self._adding.release()
@@ -238,7 +238,7 @@ class Trajectory:
             nonlocal put
             if outdated:
                 await self.refresh()
-            if len(sampling.prompt) > _LONG:
+            if len(sampling.prompt) > _LONG_PROMPT:
                 node = await asyncio.to_thread(self.tree.node_for, sampling)
             else:
                 node = self.tree.node_for(sampling)
@@ -261,7 +261,7 @@ class Trajectory:
 
         # Generating the reply again would be costly, so keep trying for a while if the store is down.
         await _settle(self._store, plan, self._settings.commit_time, insist=True)
-        head = Head.decode(put["head"])
+        head = _TrajectoryHead.decode(put["head"])
         self._take(put, head.turns - 1)
         self._grown_to(head)
         if ending:

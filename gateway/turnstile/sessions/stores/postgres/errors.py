@@ -66,7 +66,7 @@ def is_lasting(error: Exception, url: Url) -> bool:
     return bool(_LASTING_WORDS.search(str(error)))
 
 
-async def strange_answer(host: str, port: int, timeout: float) -> bytes:  # noqa: ASYNC109
+async def non_postgres_answer(host: str, port: int, timeout: float) -> bytes:  # noqa: ASYNC109
     """Send the port a line of text. Returns its answer if that shows it is not PostgreSQL, or else nothing.
 
     Valkey and many web servers say nothing until they have read a whole line. The driver sends none, so it

@@ -27,14 +27,14 @@ class Pool:
         """`prepare` must succeed once before any connection is lent."""
         self._url = url
         self._prepare = prepare
-        self._places = asyncio.Semaphore(size)
+        self._slots = asyncio.Semaphore(size)
         self._idle: deque[tuple[asyncpg.Connection, float]] = deque()
         """The idle connections, each with the time of its last use, oldest first."""
         self._busy = 0
         """How many connections are lent, or are being made."""
         self._less_busy = asyncio.Event()
-        self._meeting = asyncio.Lock()
-        self._met = self._closed = self._behind_a_pooler = False
+        self._setting_up = asyncio.Lock()
+        self._is_set_up = self._closed = self._behind_a_pooler = False
         self.met_primary = False
         """Whether we have reached a primary. Until we have, a standby will do, as for an export.
 
@@ -43,10 +43,10 @@ class Pool:
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[asyncpg.Connection]:
-        async with self._meeting:
-            if not self._met:
-                await self._meet()
-        async with self._places:
+        async with self._setting_up:
+            if not self._is_set_up:
+                await self._set_up()
+        async with self._slots:
             connection = await self._take()
             with self._counted():
                 try:
@@ -78,7 +78,7 @@ class Pool:
         self._closed = True
         self.close_idle(0)
 
-    async def _meet(self) -> None:
+    async def _set_up(self) -> None:
         """Run `prepare` on a first connection, and learn the server's role and whether it has a pooler."""
         connection = await self._connect(cached_statements=0)
         try:
@@ -87,7 +87,7 @@ class Pool:
             self._behind_a_pooler = backend != connection.get_server_pid()
             self.met_primary |= not _is_read_only(connection)
             await connection.close()
-            self._met = True
+            self._is_set_up = True
         finally:
             connection.terminate()
 

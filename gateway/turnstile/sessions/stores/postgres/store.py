@@ -23,13 +23,13 @@ from turnstile.sessions.stores.base import (
     check_format,
     needs_room,
 )
-from turnstile.sessions.stores.guard import SPARE_CONNECTIONS, Call, Fault, Guard
-from turnstile.sessions.stores.postgres.errors import fault_of, is_lasting, strange_answer
+from turnstile.sessions.stores.guard import SPARE_CONNECTIONS, Attempt, Fault, Guard
+from turnstile.sessions.stores.postgres.errors import fault_of, is_lasting, non_postgres_answer
 from turnstile.sessions.stores.postgres.pool import Pool
 from turnstile.sessions.stores.postgres.url import Url
 from turnstile.tasks import keep_running
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 _CONNECTIONS = 16
 _OLDEST_SERVER = 14
@@ -51,7 +51,7 @@ SELECT folder, extract(epoch FROM expires - now())::float8 FROM turnstile_folder
 WHERE folder >= $1 AND folder < $2 AND expires > now() ORDER BY folder LIMIT {PAGE}
 """
 _SIZE = "SELECT pg_total_relation_size('turnstile_folders') + pg_total_relation_size('turnstile_entries')"
-_HELD_UP = (
+_WAITING_FOR_STANDBY = (
     "SELECT true FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query_start < now() - $1::interval"
 )
 _SWEEP = f"""
@@ -93,9 +93,9 @@ class PostgresStore:
             raise error from None
         if not getattr(error, "severity", None):  # Only PostgreSQL's own errors have one.
             for host, port in self._url.addresses:
-                if answer := await strange_answer(host, port, self._timeout):
-                    stranger = ValueError(f"it is not PostgreSQL, and says {answer!r}")
-                    raise cannot_work(self.location, stranger) from None
+                if answer := await non_postgres_answer(host, port, self._timeout):
+                    wrong_server = ValueError(f"it is not PostgreSQL, and says {answer!r}")
+                    raise cannot_work(self.location, wrong_server) from None
         if isinstance(error, Exception) and is_lasting(error, self._url):
             raise cannot_work(self.location, error) from None
 
@@ -117,17 +117,19 @@ class PostgresStore:
             await connection.execute(files(__package__).joinpath("schema.sql").read_text())
 
     async def _run(
-        self, operation: Literal["read", "write"], work: Callable[[asyncpg.Connection, Call], Awaitable[T]]
-    ) -> T:
+        self,
+        operation: Literal["read", "write"],
+        work: Callable[[asyncpg.Connection, Attempt], Awaitable[_T]],
+    ) -> _T:
         pool: Pool | None = None
 
-        async def attempt(call: Call) -> T:
+        async def try_once(attempt: Attempt) -> _T:
             nonlocal pool
             pool = self._pool
             try:
                 async with pool.connection() as connection:
-                    result = await work(connection, call)
-                    if not call.sent:
+                    result = await work(connection, attempt)
+                    if not attempt.sent:
                         pool.check_role(connection)
                     return result
             except Exception as error:
@@ -136,7 +138,7 @@ class PostgresStore:
                 raise
 
         try:
-            return await self._guard.run(operation, attempt)
+            return await self._guard.run(operation, try_once)
         except Unavailable as unavailable:
             if pool is self._pool and isinstance(unavailable.__cause__, TimeoutError):
                 self._url.try_next_host_first()
@@ -151,7 +153,7 @@ class PostgresStore:
             pool.close()
 
     async def _fetch(self, query: str, *arguments: object) -> list[asyncpg.Record]:
-        return await self._run("read", lambda connection, call: connection.fetch(query, *arguments))
+        return await self._run("read", lambda connection, attempt: connection.fetch(query, *arguments))
 
     async def read(self, places: Sequence[Place]) -> list[bytes | None]:
         return [value for (value,) in await self._fetch(_READ, *_columns(places))]
@@ -183,10 +185,10 @@ class PostgresStore:
     async def _write(self, changes: Sequence[Change], expect: Mapping[Place, bytes | None]) -> bool:
         arguments = _arguments(_one_for_each_folder(changes), expect)
 
-        async def send(connection: asyncpg.Connection, call: Call) -> bool:
+        async def send(connection: asyncpg.Connection, attempt: Attempt) -> bool:
             if self._was_silent:
                 await self._check_for_a_standby(connection)
-            call.sent = True
+            attempt.sent = True
             return bool(await connection.fetchval(_WRITE, *arguments))
 
         try:
@@ -201,7 +203,7 @@ class PostgresStore:
         Such a commit holds its connection on the server even after we have given up on it, and the server
         allows only a few connections.
         """
-        if await connection.fetchval(_HELD_UP, timedelta(seconds=self._timeout / 2)):
+        if await connection.fetchval(_WAITING_FOR_STANDBY, timedelta(seconds=self._timeout / 2)):
             raise asyncpg.ObjectInUseError("Commits are waiting for a synchronous standby.")
         self._was_silent = False
 
@@ -217,7 +219,7 @@ class PostgresStore:
 
     async def sweep(self) -> None:
         """Delete what has expired, a little at a time. Processes that sweep at once share the work."""
-        while await self._run("write", lambda connection, call: connection.fetchval(_SWEEP)):
+        while await self._run("write", lambda connection, attempt: connection.fetchval(_SWEEP)):
             pass
 
     async def _keep_sweeping(self) -> None:
