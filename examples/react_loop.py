@@ -38,7 +38,7 @@ for _ in range(5):
         extra_body={"continue_final_message": True, "add_generation_prompt": False},
     ).choices[0]
     steps += choice.message.content
-    # `finish_reason` is "stop" for the end of the turn too; `stop_reason` tells the two apart.
+    # `finish_reason` is "stop" both at our stop and at the model's end of turn. `stop_reason` says which.
     if choice.stop_reason != OBSERVATION:
         break
     action = re.search(r"count\[(\w+)\]\s*$", steps)

@@ -1,7 +1,8 @@
-"""Token-exact rollouts from a harness that knows nothing of tokens.
+"""Recording the exact token ids of an RL episode, from a harness that only deals in messages.
 
-The trainer makes a trajectory for each episode, and gives the harness its base URL. Afterwards it reads
-back the ids as the model saw and sampled them, a mask over the sampled ones, and their logprobs.
+The trainer creates a trajectory for each episode, and gives the trajectory's base URL to the harness.
+Afterwards the trainer reads back the ids that the model saw and sampled, a mask that marks the sampled
+ones, and their logprobs.
 
 Run it as `python examples/rl_rollout.py [URL]`, with any API key in VLLM_API_KEY.
 """
@@ -18,7 +19,7 @@ key = os.environ.get("VLLM_API_KEY", "none")
 
 
 def harness(base_url: str) -> None:
-    """Any program that calls an OpenAI-compatible server can stand here."""
+    """Any program that calls an OpenAI-compatible server can take this function's place."""
     client = OpenAI(base_url=base_url, api_key=key)
     model = client.models.list().data[0].id
     messages = []
@@ -39,7 +40,7 @@ with httpx.Client(base_url=f"{url}/v1", headers={"Authorization": f"Bearer {key}
 if trajectory["running_turns"] or trajectory["lost_turns"]:
     sys.exit("Not every turn of this episode has been recorded, so it cannot be trained on.")
 
-# This harness never retries or edits, so its tree has one leaf.
+# A retry or an edit would branch the trajectory into several rollouts. This harness does neither.
 (rollout,) = trajectory["rollouts"]
 logprobs = [logprob or 0.0 for logprob in rollout["logprobs"]]
 print(json.dumps({"ids": rollout["token_ids"], "mask": rollout["loss_mask"], "logprobs": logprobs}))

@@ -1,4 +1,4 @@
-"""A Stop button, played by the Enter key. The conversation keeps exactly what the user saw.
+"""A Stop button, with the Enter key as the button. The conversation keeps exactly what the user saw.
 
 Run it as `python examples/stop_button.py [URL]`, with any API key in VLLM_API_KEY.
 """
@@ -27,14 +27,14 @@ stream = client.chat.completions.create(
     stream=True,
     extra_body={
         "conversation": conversation.id,
-        "on_disconnect": "keep",  # So that Ctrl-C, which hangs up, keeps the turn too.
-        "min_tokens": 1000,  # Long enough to want stopping.
+        "on_disconnect": "keep",  # Ctrl-C closes the connection. Store the turn in that case too.
+        "min_tokens": 1000,  # Makes the reply long, so that there is time to stop it.
     },
 )
 print("Press Enter to stop.", file=sys.stderr)
 Thread(target=button, args=[conversation.id], daemon=True).start()
 
-# Read on after the cancel: the stream ends in good order, with all the text that is stored.
+# Keep reading after the cancel. The stream then ends normally, and has delivered all the text that is stored.
 for chunk in stream:
     choice = chunk.choices[0]
     print(choice.delta.content or "", end="", flush=True)

@@ -1,4 +1,4 @@
-# Four GPUs a replica, scaled by KEDA, behind a Gateway, and watched by kube-prometheus-stack.
+# Four GPUs for each replica, scaled by KEDA, behind a Gateway, and watched by kube-prometheus-stack.
 model: deepseek-ai/DeepSeek-R1-Distill-Llama-70B
 servedModelName: llama
 extraArgs: [--reasoning-parser, deepseek_r1]
@@ -13,7 +13,7 @@ tolerations:
 settings:
   max_time: 5m # No longer than drainSeconds, so that no rollout cuts a reply.
   store_ttl: 7d
-  loop_in_reasoning: close # A thought that loops is ended, and the model answers. Needs the parser above.
+  loop_in_reasoning: close # Ends a looping thought so that the model answers. Needs --reasoning-parser.
 modelCache:
   persistent: true
   size: 300Gi

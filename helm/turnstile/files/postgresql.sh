@@ -1,7 +1,8 @@
-# Starts the bundled PostgreSQL, with its arguments. Kubernetes rewrites two dollar signs in a row, so use none.
+# Starts the bundled PostgreSQL, and passes it this script's arguments.
+# Never write two dollar signs in a row here, because Kubernetes replaces them with one.
 set -eu
 
-# Made under another name, so that a start that is cut short leaves no half of a database.
+# The data directory is built under another name, so that an interrupted start leaves no incomplete database.
 if [ ! -d "$PGDATA" ]; then
   rm -rf "$PGDATA.new"
   initdb --pgdata="$PGDATA.new" --username=postgres --encoding=UTF8 --no-locale --auth=reject --no-instructions
@@ -10,9 +11,9 @@ if [ ! -d "$PGDATA" ]; then
     postgres --single -D "$PGDATA.new" -c exit_on_error=on postgres >/dev/null
   mv "$PGDATA.new" "$PGDATA"
 fi
-chmod 700 "$PGDATA" # The kubelet may open a volume to the group, which PostgreSQL refuses.
+chmod 700 "$PGDATA" # The kubelet may make a volume group-writable, which PostgreSQL refuses.
 
-# Set at every start, so that the Secret can change. In hex, any password is safe to put in SQL.
+# The password is set at every start, so that the Secret can change. It is hex-encoded to be safe inside SQL.
 hex=$(printf %s "$TURNSTILE_PASSWORD" | od -An -v -tx1 | tr -d ' \n')
 postgres --single -c exit_on_error=on -c log_min_error_statement=panic -c log_error_verbosity=terse postgres >/dev/null <<SQL
 DO 'BEGIN EXECUTE format(''ALTER USER turnstile PASSWORD %L'', convert_from(decode(''$hex'', ''hex''), ''UTF8'')); END'

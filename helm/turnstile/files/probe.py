@@ -1,4 +1,4 @@
-"""A probe that gives a client certificate. Like the kubelet's, it does not verify the server's."""
+"""An HTTPS probe that presents a client certificate. Like a kubelet, it does not verify the server."""
 
 import ssl
 import sys

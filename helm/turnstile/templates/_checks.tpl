@@ -1,4 +1,4 @@
-{{/* What the schema cannot say, or cannot say in a sentence. */}}
+{{/* Refuses values that cannot work, where values.schema.json cannot express the rule or would give an unclear error. */}}
 {{- define "turnstile.checks" -}}
 {{- $shared := include "turnstile.shared" . -}}
 {{- $flags := include "turnstile.flags" . | splitList " " -}}
@@ -24,7 +24,7 @@
   {{- fail "apiKeys.rotatedKeys names an entry that is also in apiKeys.keys." -}}
 {{- end -}}
 {{- if and $shared .modelCache.persistent (not .modelCache.existingClaim) (ne .modelCache.accessMode "ReadWriteMany") -}}
-  {{- fail "With a shared store, pods overlap and may be on different nodes, so a persistent model cache needs modelCache.accessMode=ReadWriteMany." -}}
+  {{- fail "With a shared store, several pods run at once and may be on different nodes, so a persistent model cache needs modelCache.accessMode=ReadWriteMany." -}}
 {{- end -}}
 
 {{- if .autoscaling.enabled -}}
@@ -42,10 +42,10 @@
 {{- $header := include "turnstile.ownerHeader" $ -}}
 {{- if and $header $exposed -}}
   {{- if not .ownerHeaderSetBy -}}
-    {{- fail (printf "owner_header is %s, and a client's own %s would reach the server through %s, so any key holder could name any owner. Say who sets it: --set ownerHeaderSetBy=proxy if your proxy overwrites it on every request; --set ownerHeaderSetBy=clients if every client may act as any owner; or --set ownerHeaderSetBy=cluster if only callers inside the cluster do, and the HTTPRoute is to remove it." $header $header $exposed) -}}
+    {{- fail (printf "owner_header is %s, and a client's own %s would reach the server through %s, so any key holder could name any owner. Say who sets the header: --set ownerHeaderSetBy=proxy if your proxy overwrites it on every request; --set ownerHeaderSetBy=clients if every client may act as any owner; or --set ownerHeaderSetBy=cluster if only callers inside the cluster set it, and the HTTPRoute should remove it from other requests." $header $header $exposed) -}}
   {{- end -}}
   {{- if and (eq .ownerHeaderSetBy "cluster") (ne $exposed "the HTTPRoute") -}}
-    {{- fail (printf "With ownerHeaderSetBy=cluster only an HTTPRoute can remove %s, and it would get in through %s. Expose the server by httpRoute alone, or have your proxy overwrite the header and --set ownerHeaderSetBy=proxy." $header (trimPrefix "the HTTPRoute, " $exposed)) -}}
+    {{- fail (printf "With ownerHeaderSetBy=cluster only an HTTPRoute can remove %s, and a client's own header would still reach the server through %s. Expose the server by httpRoute alone, or have your proxy overwrite the header and --set ownerHeaderSetBy=proxy." $header (trimPrefix "the HTTPRoute, " $exposed)) -}}
   {{- end -}}
 {{- end -}}
 
@@ -55,7 +55,7 @@
     {{- fail "--ssl-cert-reqs 2 admits only clients with a certificate, and a kubelet's probes have none. Set tls.clientSecret to a Secret with a tls.crt and a tls.key that --ssl-ca-certs accepts." -}}
   {{- end -}}
 {{- else if or (.tls).clientSecret (.tls).caConfigMap (.tls).hostname -}}
-  {{- fail "The values under tls are for a server that speaks TLS: give --ssl-certfile in extraArgs, or set tls.enabled if it is in a --config file." -}}
+  {{- fail "The values under tls are for a server that speaks TLS: give --ssl-certfile in extraArgs, or set tls.enabled if that flag is in a --config file." -}}
 {{- end -}}
 
 {{- if and (has "--disable-log-stats" $flags) (or .autoscaling.enabled .monitoring.alerts.enabled) -}}

@@ -26,36 +26,36 @@ labels:
 "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
 {{- end -}}
 
-{{/* With a name of its own, so that the server's Service, budget and Deployment do not select the test's pod. */}}
+{{/* The pod of `helm test` has its own name label, so the server's Service, PodDisruptionBudget and Deployment do not select it. */}}
 {{- define "turnstile.check.selector" -}}
 app.kubernetes.io/name: {{ .Chart.Name }}-check
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
-{{/* A Service's name may have 63 characters. The hash keeps apart two releases that begin alike. */}}
+{{/* A Service's name is limited to 63 characters. A shortened name gets a hash, so that two long names stay distinct. */}}
 {{- define "turnstile.headless.name" -}}
 {{- $name := include "turnstile.name" . -}}
 {{- gt (len $name) 54 | ternary (printf "%s-%s" (trunc 45 $name) (sha256sum $name | trunc 8)) $name -}}
 -headless
 {{- end -}}
 
-{{/* This release's series, as a ServiceMonitor labels them. */}}
+{{/* The PromQL label matchers that select this release's series, as a ServiceMonitor labels them. */}}
 {{- define "turnstile.series" -}}
 namespace="{{ .Release.Namespace }}", job="{{ include "turnstile.name" . }}"
 {{- end -}}
 
-{{/* A quoted word. `quote` alone would write a million as 1e+06. */}}
+{{/* Any value as a quoted string, for an argument or a variable. `quote` alone would write a million as 1e+06. */}}
 {{- define "turnstile.word" -}}
 {{- kindIs "string" . | ternary . (toJson .) | quote -}}
 {{- end -}}
 
-{{/* The flags in extraArgs, without their values and spelt one way, with spaces between. */}}
+{{/* The names of the flags in extraArgs, separated by spaces, with hyphens in place of underscores. */}}
 {{- define "turnstile.flags" -}}
 {{- range .Values.extraArgs -}}
 {{- regexFind "^-[^= ]+" (toString .) | replace "_" "-" }} {{ end -}}
 {{- end -}}
 
-{{/* The server refuses new requests from SIGTERM on, so proxies get this long to drop the pod first. */}}
+{{/* The server refuses new requests once it gets SIGTERM. This pause comes first, so that proxies stop routing to the pod. */}}
 {{- define "turnstile.preStopSeconds" -}}
 {{- div .Values.drainSeconds 20 | max 5 | min 15 -}}
 {{- end -}}
@@ -64,7 +64,7 @@ namespace="{{ .Release.Namespace }}", job="{{ include "turnstile.name" . }}"
 {{- hasKey .Values "commitSeconds" | ternary .Values.commitSeconds 30 | int -}}
 {{- end -}}
 
-{{/* Of the last 20 s, the server takes up to 5 to cut what the drain left; the rest is for the engine's exit. */}}
+{{/* The grace period. Of its extra 20 s, up to 5 go to cutting replies that outlast the drain, and the rest to the engine's exit. */}}
 {{- define "turnstile.graceSeconds" -}}
 {{- add (include "turnstile.preStopSeconds" .) .Values.drainSeconds (include "turnstile.commitSeconds" .) 20 -}}
 {{- end -}}

@@ -1,4 +1,7 @@
-{{/* The setting `name` as the values give it, or nothing. The server reads a variable in any case, and ignores an empty one. */}}
+{{/*
+The value of the setting `name`, from `env` or else from `settings`, or nothing. As in the server, a variable's
+name may be in upper or lower case, and an empty variable is ignored.
+*/}}
 {{- define "turnstile.setting" -}}
 {{- $found := get .Values.settings .name -}}
 {{- range $variable, $value := .Values.env -}}
@@ -9,7 +12,7 @@
 {{- if not (kindIs "invalid" $found) }}{{ $found }}{{ end -}}
 {{- end -}}
 
-{{/* The header that names the owner, or nothing. Only a cluster can say what envFrom holds. */}}
+{{/* The value of owner_header, or nothing. One that comes from envFrom is found only if Helm can query the cluster. */}}
 {{- define "turnstile.ownerHeader" -}}
 {{- $header := include "turnstile.setting" (dict "Values" .Values "name" "owner_header") -}}
 {{- if and (not $header) (include "turnstile.exposedBy" .) (not (has .Values.ownerHeaderSetBy (list "proxy" "clients"))) -}}
@@ -27,7 +30,7 @@
 {{- $header -}}
 {{- end -}}
 
-{{/* The ways in from outside the cluster, with commas between. */}}
+{{/* What exposes the server outside the cluster, in words and separated by commas. Empty if nothing does. */}}
 {{- define "turnstile.exposedBy" -}}
 {{- $ways := list -}}
 {{- if .Values.httpRoute.enabled }}{{ $ways = append $ways "the HTTPRoute" }}{{ end -}}
@@ -36,7 +39,7 @@
 {{- join ", " $ways -}}
 {{- end -}}
 
-{{/* Not empty if the pod asks for a GPU or another accelerator. Device plugins also offer network cards, which are neither. */}}
+{{/* Not empty if the pod asks for a GPU or another accelerator. Network cards are extended resources too, and do not count. */}}
 {{- define "turnstile.accelerated" -}}
 {{- $accelerator := "^(nvidia|amd)\\.com/|[gthnx]pu|mig-|neuron|gaudi|ascend|mlu|dcu|gcu|spyre|tenstorrent|rebellions|furiosa" -}}
 {{- $network := "rdma|sriov|hostdev|mlnx|roce|infiniband|/ib|nic" -}}

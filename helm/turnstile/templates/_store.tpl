@@ -1,6 +1,7 @@
 {{/*
-`helm upgrade --reuse-values` renders with the defaults of the chart that was installed. So a value that
-an earlier chart lacked may be absent, and is read with parentheses, `dig` or `hasKey`.
+`helm upgrade --reuse-values` renders with the defaults of the chart that was installed, so any value that an
+earlier chart lacked may be absent. The templates read such values with parentheses, `dig` or `hasKey`, which
+do not fail on a missing key.
 */}}
 
 {{/* Not empty if the chart runs PostgreSQL. */}}
@@ -8,7 +9,7 @@ an earlier chart lacked may be absent, and is read with parentheses, `dig` or `h
 {{- if ((.Values.store.postgresql).bundled).enabled }}true{{ end -}}
 {{- end -}}
 
-{{/* The values that name a store that replicas can share, with spaces between. Empty means SQLite. */}}
+{{/* The names of the values that select a shared store and are set, separated by spaces. Empty means SQLite. */}}
 {{- define "turnstile.shared" -}}
 {{- $given := list -}}
 {{- range $kind := list "postgresql" "valkey" -}}
@@ -24,13 +25,13 @@ an earlier chart lacked may be absent, and is read with parentheses, `dig` or `h
 {{- join " " $given -}}
 {{- end -}}
 
-{{/* The variables that lead the server to its store. */}}
+{{/* The environment variables with which the server connects to its store. */}}
 {{- define "turnstile.storeVariables" -}}
 {{- $store := include "turnstile.shared" . | hasPrefix "store.postgresql" | ternary .Values.store.postgresql .Values.store.valkey -}}
 - name: TURNSTILE_STORE
 {{- if include "turnstile.bundled" . }}
   value: "postgresql://turnstile@{{ include "turnstile.postgresql.name" . }}:{{ int $store.bundled.port }}/turnstile?sslmode=disable"
-- name: PGPASSWORD # In the URL it would have to be percent-encoded.
+- name: PGPASSWORD # Not in the URL, where the password would have to be percent-encoded.
   {{- include "turnstile.postgresql.password" . | nindent 2 }}
 {{- else if $store.existingSecret }}
   valueFrom:
@@ -42,7 +43,7 @@ an earlier chart lacked may be absent, and is read with parentheses, `dig` or `h
 {{- end }}
 {{- end -}}
 
-{{/* The bytes that the alerts allow a store that reports no capacity, or 0. */}}
+{{/* The capacity in bytes that the alerts assume for a store that reports none, or 0 if the values give none. */}}
 {{- define "turnstile.storeCapacity" -}}
 {{- $volume := include "turnstile.bundled" . | empty | ternary "" ((.Values.store.postgresql).bundled).size -}}
 {{- $size := .Values.monitoring.alerts.storeCapacity | default $volume | default "0k" -}}
@@ -54,14 +55,14 @@ an earlier chart lacked may be absent, and is read with parentheses, `dig` or `h
 {{- int64 $bytes -}}
 {{- end -}}
 
-{{/* A StatefulSet's name may have 52 characters. The hash keeps apart two releases that begin alike. */}}
+{{/* A StatefulSet's name is limited to 52 characters. A shortened name gets a hash, so that two long names stay distinct. */}}
 {{- define "turnstile.postgresql.name" -}}
 {{- $name := include "turnstile.name" . -}}
 {{- gt (len $name) 41 | ternary (printf "%s-%s" (trunc 32 $name) (sha256sum $name | trunc 8)) $name -}}
 -postgresql
 {{- end -}}
 
-{{/* With a name of its own, so that the server's Service, budget and monitor do not select the database. */}}
+{{/* The database has its own name label, so the server's Service, PodDisruptionBudget and ServiceMonitor do not select it. */}}
 {{- define "turnstile.postgresql.selector" -}}
 app.kubernetes.io/name: {{ .Chart.Name }}-postgresql
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

@@ -1,4 +1,7 @@
-{{/* The last value in extraArgs of `flag`, which vLLM also takes with underscores, or cut as short as `least`. */}}
+{{/*
+The last value that extraArgs gives to `flag`. vLLM also accepts a flag with underscores, or abbreviated;
+`least` is the shortest abbreviation to recognize.
+*/}}
 {{- define "turnstile.flagValue" -}}
 {{- $found := "" -}}
 {{- $words := append (toStrings .Values.extraArgs) "" -}}
@@ -25,7 +28,10 @@ http{{ if include "turnstile.tls" . }}s{{ end }}
 {{- (.Values.tls).hostname | default (printf "%s.%s.svc" (include "turnstile.name" .) .Release.Namespace) -}}
 {{- end -}}
 
-{{/* A probe's action, given the root and a path. A kubelet has no client certificate, so the pod then asks itself. */}}
+{{/*
+A probe's action, given a list of the root context and a path. A kubelet cannot present a client certificate,
+so if the server requires one, the probe runs files/probe.py inside the pod.
+*/}}
 {{- define "turnstile.probe" -}}
 {{- $path := last . -}}
 {{- with first . -}}

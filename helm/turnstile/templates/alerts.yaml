@@ -11,7 +11,7 @@ metadata:
 spec:
   groups:
     - name: turnstile
-      # Each share also needs a least count, so that one event on a quiet server alerts nobody.
+      # An alert on a share also requires a minimum count, so that one event on a quiet server does not fire it.
       rules:
         - alert: TurnstileRepliesLoop
           expr: |
@@ -30,7 +30,7 @@ spec:
           labels: {severity: info}
           annotations:
             summary: Many thoughts loop and are closed, so their answers rest on unfinished reasoning and no client sees an error.
-            action: Compare the clients' temperature and penalties with those that the model's card asks for. Greedy decoding makes thoughts loop.
+            action: Compare the clients' temperature and penalties with those that the model card recommends. Greedy decoding makes thoughts loop.
         - alert: TurnstileRepliesCut
           expr: |
             sum by (namespace, job, cause) (increase(turnstile_aborts_total{ {{- $ours }}, cause=~"deadline|shutdown"}[15m])) > 5
@@ -40,7 +40,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: Many replies run out of time and are cut.
-            action: See the cause label. For deadline, raise settings.max_time or the clients' own, or add replicas. For shutdown, raise drainSeconds.
+            action: See the cause label. For deadline, raise settings.max_time or the max_time that clients send, or add replicas. For shutdown, raise drainSeconds.
         - alert: TurnstileTokensWasted
           expr: |
             sum by (namespace, job) (increase(turnstile_aborted_generated_tokens_total{ {{- $ours }}, cause=~"disconnect|stalled|repetition_detected"}[15m])) > 1000
@@ -67,8 +67,8 @@ spec:
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: An engine is slow to let go of aborted requests.
-            action: An abort waits for the engine's step. Shorten the steps with --max-num-batched-tokens, or give the pod more CPU.
+            summary: An engine is slow to free aborted requests.
+            action: An abort takes effect only after the engine's current step. Shorten the steps with --max-num-batched-tokens, or give the pod more CPU.
         - alert: TurnstileStoreDown
           expr: |
             sum by (namespace, job) (rate(turnstile_store_errors_total{ {{- $ours -}} }[2m])) > 0
@@ -78,7 +78,7 @@ spec:
             summary: The conversation store is failing, so requests that need it get 503.
             action: The pod's log names the error. Check that the store is reachable, and that its disk or Valkey's memory has room.
         - alert: TurnstileStoreFilling
-          # Every pod reports the same store. A capacity of 0 means that the store cannot tell.
+          # Every pod reports the same store. A capacity of 0 means that the store reports none.
           expr: |
             max by (namespace, job) (turnstile_store_size_bytes{ {{- $ours -}} })
             / max by (namespace, job) (
@@ -98,10 +98,11 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: Many calls to the conversation store are slow, which delays the start and the end of each stored turn.
-            action: Check the store's disk, CPU and network. If it is idle, the time is spent in a busy API process, so add replicas or raise --api-server-count.
+            action: Check the store's disk, CPU and network. If the store is idle, the time is spent in a busy API process, so add replicas or raise --api-server-count.
         - alert: TurnstileEngineStuck
-          # The kubelet's probes are the signal. Their series is born at the first failure, which `increase`
-          # misses, and goes with the restart that follows.
+          # This counts the kubelet's failed liveness probes. Their series first appears at the first failure,
+          # and disappears with the restart that follows. `increase` misses a series' first sample, so the
+          # second clause finds a series that did not exist 10 minutes ago.
           expr: |
             sum by (namespace, job, pod) (
               increase(http_requests_total{ {{- $ours }}, handler="/live", status="5xx"}[10m]) > 0
@@ -110,7 +111,7 @@ spec:
             )
           labels: {severity: critical}
           annotations:
-            summary: An engine had work and stopped answering.
+            summary: An engine has stopped answering.
             action: Kubernetes restarts it. Read kubectl logs --previous for CUDA or NCCL errors, and cordon the node if it happens there again.
         - alert: TurnstileNotReady
           # A paused or sleeping engine is alive, so nothing restarts it.
@@ -121,7 +122,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: A pod has been out of the Service for a long time.
-            action: Its /ready says why. If it is paused or sleeping and its trainer is gone, POST /resume or /wake_up to the pod.
+            action: The pod's /ready says why. If it is paused or sleeping and its trainer is gone, POST /resume or /wake_up to the pod.
         - alert: TurnstileControlTokensInPrompts
           expr: |
             sum by (namespace, job) (increase(turnstile_escaped_prompts_total{ {{- $ours -}} }[15m])) > 5
@@ -138,8 +139,8 @@ spec:
           for: 10m
           labels: {severity: info}
           annotations:
-            summary: Many resent replies end in a marker, which is dropped.
-            action: Look for a client that asks for include_stop_str_in_output or turns off skip_special_tokens, and resends what it gets.
+            summary: Many resent replies end in a marker, which is removed.
+            action: Look for a client that asks for include_stop_str_in_output or turns off skip_special_tokens, and then resends the reply with its markers.
         - alert: TurnstileHistoryFallsBack
           expr: |
             sum by (namespace, job, reason) (increase(turnstile_history_fallbacks_total{ {{- $ours -}} }[15m])) > 5

@@ -1,7 +1,7 @@
 {{- if .Values.monitoring.dashboard.enabled }}
 {{- $release := printf "%s/%s" .Release.Namespace (include "turnstile.name" .) }}
 {{- $dashboard := .Files.Get "files/dashboard.json" | mustFromJson }}
-{{- /* Grafana wants each release's copy to have a uid and a title of its own. */}}
+{{- /* Grafana needs a distinct uid and title for each release's copy of the dashboard. */}}
 {{- $_ := set $dashboard "uid" (sha256sum $release | trunc 16 | printf "turnstile-%s") }}
 {{- $_ = set $dashboard "title" (printf "Turnstile (%s)" $release) }}
 {{- range $dashboard.templating.list }}

@@ -22,7 +22,7 @@ spec:
     rollingUpdate:
       {{- toYaml .Values.rollingUpdate | nindent 6 }}
     {{- else }}
-    type: Recreate # The old pod has to let go of the volume.
+    type: Recreate # The old pod must release SQLite's volume before the new one mounts it.
     {{- end }}
   selector:
     matchLabels:
@@ -63,7 +63,7 @@ spec:
             - "--tensor-parallel-size={{ int .Values.gpu.count }}"
             {{- end }}
             {{- if gt (len $keys) 1 }}
-            - --api-key # vLLM's variable holds only one.
+            - --api-key # VLLM_API_KEY holds only one key.
             {{- range $index, $_ := $keys }}
             - $(API_KEY_{{ $index }})
             {{- end }}
@@ -76,7 +76,7 @@ spec:
               value: /etc/turnstile/settings.yaml
             - name: TURNSTILE_DRAIN_TIME
               value: "{{ int .Values.drainSeconds }}"
-            {{- if ne (include "turnstile.commitSeconds" .) "30" }}{{/* The server's own default. */}}
+            {{- if ne (include "turnstile.commitSeconds" .) "30" }}{{/* 30 is the server's own default. */}}
             - name: TURNSTILE_COMMIT_TIME
               value: "{{ include "turnstile.commitSeconds" . }}"
             {{- end }}
@@ -104,7 +104,7 @@ spec:
             {{- end }}
             {{- $defaults := dict "HOME" "/home/vllm" }}
             {{- if and (include "turnstile.accelerated" .) (not (include "turnstile.setting" (dict "Values" .Values "name" "cpu_fallback"))) }}
-            {{- /* Not in the settings file, where an image from before this setting would refuse it. */}}
+            {{- /* An image from before this setting ignores the variable, but would refuse the key in the settings file. */}}
             {{- $_ := set $defaults "TURNSTILE_CPU_FALLBACK" "false" }}
             {{- end }}
             {{- range $variable, $value := merge (dict) .Values.env $defaults }}
@@ -119,7 +119,7 @@ spec:
             - name: http
               containerPort: {{ int .Values.port }}
           # Stock vLLM has no /live, so a pod in which the plugin did not load never gets traffic.
-          # With /ready, an engine that was paused or put to sleep as soon as it was up would be restarted.
+          # The startup probe does not use /ready, which would restart an engine that a trainer pauses right after its start.
           startupProbe:
             {{- include "turnstile.probe" (list . "/live") | nindent 12 }}
             periodSeconds: 5

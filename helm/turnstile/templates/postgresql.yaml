@@ -72,7 +72,7 @@ spec:
             - {name: data, mountPath: /var/lib/postgresql}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        # Not from volumeClaimTemplates, whose size an upgrade cannot change.
+        # This is a separate claim, because an upgrade cannot change the size in volumeClaimTemplates.
         - name: data
           persistentVolumeClaim:
             claimName: {{ $name }}

@@ -5,7 +5,7 @@ metadata:
   {{- include "turnstile.metadata" . | nindent 2 }}
   {{- if include "turnstile.keptReplicas" . }}
   annotations:
-    turnstile/replicas-kept: "true" # Tells the next upgrade that this revision states the Deployment's replicas.
+    turnstile/replicas-kept: "true" # Tells the next upgrade that this revision sets the Deployment's spec.replicas.
   {{- end }}
 spec:
   scaleTargetRef:
@@ -16,7 +16,7 @@ spec:
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
-        # A pod takes minutes to start, and the queue stays deep meanwhile, so go one at a time.
+        # A pod takes minutes to start, and the queue stays deep meanwhile, so add one pod at a time.
         scaleUp:
           policies:
             - {type: Pods, value: 1, periodSeconds: 120}
@@ -32,7 +32,7 @@ spec:
         serverAddress: {{ quote $.Values.autoscaling.prometheusUrl }}
         query: sum(avg_over_time(vllm:num_requests_{{ $state }}{ {{- include "turnstile.series" $ -}} }[1m]))
         threshold: {{ quote $threshold }}
-        ignoreNullValues: "false" # No data is a broken scrape, and no reason to scale down.
+        ignoreNullValues: "false" # Missing data means that scraping is broken, so do not scale down on it.
     {{- end }}
   {{- end }}
 {{- end }}

@@ -27,7 +27,7 @@ metadata:
   name: {{ include "turnstile.headless.name" . }}
   namespace: {{ quote .Release.Namespace }}
   labels:
-    {{- /* With a name of its own, or the ServiceMonitor would scrape each pod twice. */}}
+    {{- /* This Service has its own name label. Otherwise the ServiceMonitor would select it too, and scrape each pod twice. */}}
     {{- merge (dict "app.kubernetes.io/name" (print .Chart.Name "-headless")) (include "turnstile.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   clusterIP: None

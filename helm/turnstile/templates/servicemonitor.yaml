@@ -22,7 +22,7 @@ spec:
         ca:
           configMap: {name: {{ quote . }}, key: ca.crt}
         {{- else }}
-        insecureSkipVerify: true # Prometheus asks for a pod's address, which no certificate names.
+        insecureSkipVerify: true # Prometheus connects to a pod's IP address, which no certificate names.
         {{- end }}
         {{- with (.Values.tls).clientSecret }}
         cert:

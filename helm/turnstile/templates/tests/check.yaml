@@ -8,14 +8,14 @@ metadata:
     {{- merge (include "turnstile.check.selector" . | fromYaml) (include "turnstile.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 4 }}
   annotations:
     helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation # The table is in its log, so it stays until the next test.
+    helm.sh/hook-delete-policy: before-hook-creation # The pod's log holds the results, so keep it until the next test.
 spec:
   restartPolicy: Never
   automountServiceAccountToken: false
   enableServiceLinks: false
   securityContext:
     {{- toYaml .Values.podSecurityContext | nindent 4 }}
-  {{- /* The server's nodes have the image already. Rules about other pods might keep this one off them. */}}
+  {{- /* Run on the server's nodes, which have the image already. Pod affinity and spread rules are not copied, because they might keep this pod off those nodes. */}}
   {{- range $field := list "imagePullSecrets" "serviceAccountName" "nodeSelector" "tolerations" }}
   {{- with get $.Values $field }}
   {{- dict $field . | toYaml | nindent 2 }}
@@ -50,7 +50,7 @@ spec:
         {{- end }}
       env:
         - {name: HOME, value: /tmp}
-        - {name: NVIDIA_VISIBLE_DEVICES, value: void} # The image asks NVIDIA's runtime for all of the node's GPUs.
+        - {name: NVIDIA_VISIBLE_DEVICES, value: void} # Otherwise the image would ask NVIDIA's runtime for all of the node's GPUs.
         {{- with .Values.apiKeys.existingSecret }}
         - name: VLLM_API_KEY
           valueFrom:
@@ -59,8 +59,8 @@ spec:
               key: {{ first $.Values.apiKeys.keys | quote }}
         {{- else }}
         {{- with .Values.envFrom }}
-        - {name: no_proxy, value: "*"}
-      envFrom: # These may hold the server's VLLM_API_KEY, and its proxy for downloads.
+        - {name: no_proxy, value: "*"} # envFrom may name the server's proxy for downloads, which the test must not use.
+      envFrom: # It may hold the server's VLLM_API_KEY.
         {{- toYaml . | nindent 8 }}
         {{- end }}
         {{- end }}
