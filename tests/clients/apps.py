@@ -103,14 +103,19 @@ def pydantic_ai(chat):
     return asyncio.run(talk())
 
 
-def ai_sdk(chat):
+def run_node(*arguments, **variables):
+    """Runs Node.js where it finds the AI SDK, and gives what it printed."""
     node = program("node")
     if not (AI_SDK / "node_modules").exists():
         lacking(f"Vercel's AI SDK (npm ci --prefix {AI_SDK})")
-    task = asdict(chat) | {"key": KEY, "model": NAME, "instructions": INSTRUCTIONS, "found": FOUND}
-    # Its telemetry is off unless a call asks for it. With no environment, it finds no account elsewhere.
+    # Its telemetry is off unless a call asks for it. With no other variables, it finds no account elsewhere.
     ran = subprocess.run(
-        [node, AI_SDK / "chat.js", json.dumps(task)], env={}, capture_output=True, text=True, timeout=120
+        [node, *arguments], cwd=AI_SDK, env=variables, capture_output=True, text=True, timeout=120
     )
     assert ran.returncode == 0, ran.stderr
-    return json.loads(ran.stdout.splitlines()[-1])
+    return ran.stdout
+
+
+def ai_sdk(chat):
+    task = asdict(chat) | {"key": KEY, "model": NAME, "instructions": INSTRUCTIONS, "found": FOUND}
+    return json.loads(run_node("chat.js", json.dumps(task)).splitlines()[-1])

@@ -3,16 +3,29 @@
 A dialogue is a list of roles and their words, in which the model's words are as it writes them.
 """
 
+import asyncio
 import json
 from uuid import uuid4
 
 import pytest
+from openai import AsyncOpenAI
 from websockets import InvalidStatus
 
-from tests.clients.apps import FOUND, INSTRUCTIONS, Chat, agents_sdk, ai_sdk, pydantic_ai, pydantic_ai_agent
-from tests.support.checkpoint import tokenizer
+from tests.clients.apps import (
+    FOUND,
+    INSTRUCTIONS,
+    Chat,
+    agents_sdk,
+    ai_sdk,
+    look,
+    pydantic_ai,
+    pydantic_ai_agent,
+)
+from tests.support.apis import ask, assistant, user
+from tests.support.checkpoint import prompt_ids, tokenizer
 from tests.support.prompts import END
 from tests.support.script import say
+from tests.support.server import KEY, NAME
 
 ANSWER = ("assistant", "<think>I know that.</think>A way over.")
 NEXT_QUESTION, NEXT_ANSWER = ("user", "Who uses one?"), ("assistant", "<think>Easy.</think>Walkers.")
@@ -103,6 +116,11 @@ def test_so_it_does_on_a_stored_conversation(tuned, app, option, question):
     assert play(tuned, app, tool_loop(question), options=options) == ["A way over.", "Walkers."]
 
 
+def test_so_it_does_on_a_chain_that_pydantic_ai_follows_by_itself(tuned, question):
+    options = {"openai_previous_response_id": "auto"}
+    assert play(tuned, pydantic_ai, tool_loop(question), options=options) == ["A way over.", "Walkers."]
+
+
 def test_where_the_ai_sdk_resends_the_question_and_results_with_each_step(tuned, question):
     dialogue, options = tool_loop(question), {"conversation": tuned.openai().conversations.create().id}
     with tuned.cued({question[1]: (scripts := scripts_for(dialogue))}):
@@ -117,6 +135,13 @@ def test_what_is_not_offered_says_so(server):
         pass
     answer = refused.value.response
     assert (answer.status_code, b"no WebSocket mode" in answer.body) == (426, True)
+
+
+def test_context_management_is_accepted_and_compacts_nothing(server):
+    messages, script = [user("word " * 2000), assistant("Yes."), user("And?")], say(END)
+    wish = [{"type": "compaction", "compact_threshold": 1000}]
+    ask(server, "responses", script, messages=messages, context_management=wish)
+    assert server.given(script)["prompt"] == prompt_ids(messages)
 
 
 def stop_and_go_on(server, app, question, **options):
@@ -141,7 +166,10 @@ def assert_kept(question, seen, made, second_prompt):
     assert made.startswith(kept)
 
 
-@pytest.mark.parametrize(("app", "options"), [(pydantic_ai, {}), (ai_sdk, {"store": False})])
+@pytest.mark.parametrize(
+    ("app", "options"),
+    [(pydantic_ai, {}), (ai_sdk, {"store": False}), (ai_sdk, {"extra_body": {"on_disconnect": "keep"}})],
+)
 def test_stop_frees_the_engine_and_the_chat_goes_on_from_the_half_reply(tuned, app, options, question):
     assert_kept(question, *stop_and_go_on(tuned, app, question, **options))
 
@@ -160,6 +188,12 @@ def test_a_stored_conversation_can_keep_a_turn_that_was_stopped(tuned, app, opti
     assert_kept(question, *stop_and_go_on(tuned, app, question, **options))
 
 
+def test_by_default_a_stored_conversation_has_nothing_of_a_turn_that_was_stopped(tuned, question):
+    conversation = tuned.openai().conversations.create().id
+    *_, second_prompt = stop_and_go_on(tuned, agents_sdk, question, conversation_id=conversation)
+    assert second_prompt == prompt(NEXT_QUESTION)
+
+
 def test_pydantic_ais_count_before_each_request_is_the_length_of_its_prompt(tuned, question):
     from pydantic_ai import UsageLimitExceeded, UsageLimits
 
@@ -174,3 +208,77 @@ def test_pydantic_ais_count_before_each_request_is_the_length_of_its_prompt(tune
     with pytest.raises(UsageLimitExceeded, match=f"next request would exceed .*input_tokens={needed}\\b"):
         run_within(needed - 1, limited)
     assert [len(tuned.events(script, "start")) for script in limited] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("mode", ["ToolOutput", "NativeOutput", "PromptedOutput"])
+def test_pydantic_ai_gets_its_output_type_in_each_mode(tuned, question, mode):
+    import pydantic_ai as sdk
+    from pydantic import BaseModel
+
+    class Meaning(BaseModel):
+        text: str
+
+    answer = {"text": "A way over."}
+    said = {"name": "final_result", "arguments": answer} if mode == "ToolOutput" else answer
+    words = f"<tool_call>{json.dumps(said)}</tool_call>" if mode == "ToolOutput" else json.dumps(said)
+    with tuned.cued({question[1]: [say(f"<think>I know that.</think>{words}", END)]}):
+        agent = pydantic_ai_agent(f"{tuned.url}/v1")
+        assert agent.run_sync(question[1], output_type=getattr(sdk, mode)(Meaning)).output == Meaning(
+            **answer
+        )
+
+
+def hand_off(server, question, scripts, memory):
+    """One agent hands the question to another, which then takes a second turn. Gives every prompt."""
+    import agents
+
+    agents.set_tracing_disabled(True)
+
+    async def talk():
+        async with AsyncOpenAI(base_url=f"{server.url}/v1", api_key=KEY) as client:
+            shared = {"instructions": INSTRUCTIONS, "model": agents.OpenAIResponsesModel(NAME, client)}
+            expert = agents.Agent(name="expert", tools=[agents.function_tool(look)], **shared)
+            how = {
+                "client": {"session": agents.SQLiteSession("chat")},
+                "conversation": {"conversation_id": (await client.conversations.create()).id},
+                "chain": {"auto_previous_response_id": True},
+                "session": {"session": agents.OpenAIConversationsSession(openai_client=client)},
+            }[memory]
+            desk = agents.Agent(name="desk", handoffs=[expert], **shared)
+            first = await agents.Runner.run(desk, question[1], **how)
+            how |= {"previous_response_id": first.last_response_id} if memory == "chain" else {}
+            await agents.Runner.run(expert, NEXT_QUESTION[1], **how)
+
+    with server.cued({question[1]: scripts}):
+        asyncio.run(talk())
+    return prompts_given(server, scripts)
+
+
+@pytest.mark.parametrize("memory", ["client", "conversation", "chain", "session"])
+def test_a_handoff_gives_the_same_prompts_wherever_the_agents_sdk_keeps_its_history(tuned, question, memory):
+    call = json.dumps({"name": "transfer_to_expert", "arguments": {}})
+    transfer = ("assistant", f"<think>Not for me.</think><tool_call>{call}</tool_call>")
+    result = ("tool", json.dumps({"assistant": "expert"}))
+    dialogue = [question, transfer, result, *tool_loop(question)[1:], NEXT_QUESTION, NEXT_ANSWER]
+    first, *later = prompts_for(dialogue)
+    expected = [first.replace("Tools: look", "Tools: transfer_to_expert"), *later]
+    assert hand_off(tuned, question, scripts_for(dialogue), memory) == expected
+
+
+def test_the_agents_sdks_pop_item_takes_a_replys_reasoning_with_its_message(tuned, question):
+    import agents
+
+    client = tuned.openai()
+    conversation = client.conversations.create().id
+    ask(tuned, "responses", say(ANSWER[1], END), messages=[user(question[1])], conversation=conversation)
+
+    def kinds():
+        return [item.type for item in client.conversations.items.list(conversation, order="asc")]
+
+    async def pop():
+        async with AsyncOpenAI(base_url=f"{tuned.url}/v1", api_key=KEY) as own:
+            session = agents.OpenAIConversationsSession(conversation_id=conversation, openai_client=own)
+            return await session.pop_item()
+
+    assert kinds() == ["message", "reasoning", "message"]
+    assert (asyncio.run(pop())["role"], kinds()) == ("assistant", ["message"])

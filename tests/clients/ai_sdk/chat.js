@@ -6,8 +6,12 @@ import { z } from "zod";
 
 const { url, key, model, instructions, questions, stream, stop, found, options } = JSON.parse(process.argv[2]);
 
+// The SDK cannot send a field of Turnstile's own. So `extra_body` stands in for a default in the server's settings.
+const withExtraBody = (address, request) =>
+  fetch(address, { ...request, body: JSON.stringify({ ...JSON.parse(request.body), ...options.extra_body }) });
+
 const settings = {
-  model: createOpenAI({ baseURL: url, apiKey: key })(model),
+  model: createOpenAI({ baseURL: url, apiKey: key, fetch: options.extra_body && withExtraBody })(model),
   system: instructions,
   tools: { look: tool({ inputSchema: z.object({ word: z.string() }), execute: ({ word }) => found[word] }) },
   stopWhen: stepCountIs(5),
