@@ -75,6 +75,33 @@ def test_a_body_past_a_limit_is_refused_and_told_which(server, chat_api, fields,
     assert (response.status_code, cause in response.json()["error"]["message"]) == (400, True)
 
 
+def test_the_choices_of_all_prompts_count_together(server):
+    response = post(server, "completions", say(), prompt=["a"] * 100, n=82)
+    assert (response.status_code, "limit of 8192" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/tokenize", {"messages": [user("a")], "tools": [{}] * 8193}, "`tools` has 8193 entries"),
+        ("/invocations", {"messages": [user("a")] * 32769}, "has 32769 entries"),
+        ("/v1/responses/input_tokens", {"input": [user("a")] * 32769}, "has 32769 entries"),
+        ("/v1/conversations", {"items": [user("a")] * 32769}, "has 32769 entries"),
+        ("/detokenize", {"tokens": json.loads("[" * 65 + "]" * 65)}, "levels of nesting"),
+        ("/detokenize", dict.fromkeys(map(str, range(1025)), 0), "limit is 1024"),
+    ],
+)
+def test_a_route_that_generates_nothing_or_needs_no_key_has_limits_too(server, path, body, cause):
+    response = server.http.post(path, json=body)
+    assert (response.status_code, cause in response.text) == (400, True)
+
+
+def test_an_audio_upload_is_left_to_vllm_however_large(server):
+    length = {"Content-Length": 2**25 + 1}
+    with raw_request(server, "/v1/audio/transcriptions", b"", headers=length) as connection:
+        assert read_response(connection)[0] == 404  # This model transcribes nothing.
+
+
 @pytest.mark.parametrize("path", [CHAT, PATHS["responses"], "/tokenize", "/invocations"])
 @pytest.mark.parametrize(
     "messages",
