@@ -62,7 +62,7 @@ class StoredNote:
     def decode(cls, stored: bytes) -> "StoredNote":
         value = decode(stored)
         if sample := value["note"]["sample"]:
-            sample = Sample(**sample | {cut: Prefix(**sample[cut]) for cut in ("shown", "kept")})
+            sample = Sample(**sample | {name: Prefix(**sample[name]) for name in ("shown", "kept")})
         note = Note(
             value["note"]["stop_word"],
             sample,
