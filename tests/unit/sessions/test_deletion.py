@@ -30,7 +30,7 @@ async def conversation(here):
 
 @pytest.fixture(params=["", "It is {} o'clock. "], ids=["steady", "clock"])
 def instructions(request):
-    """A clock makes every prompt differ from the start, so that each turn's ids spell out all the others."""
+    """A clock makes each prompt differ at its start, so each turn's ids contain all the earlier turns."""
     return request.param.format
 
 
@@ -123,7 +123,7 @@ async def test_the_notes_of_an_unstored_request_stay_in_its_process(store, here,
     await here.notebook(private=True).write("key", note_of(ids), ids)
     assert (await holds(store, SECRET), await there.notebook().find(["key"])) == (False, {})
 
-    # Nor may a request that is noted in the store go on from them.
+    # A request whose note goes to the store must not build on them either.
     assert await here.notebook().find(["key"]) == {}
     notebook = here.notebook(private=True)
     assert (list(await notebook.find(["key"])), await notebook.ids("key")) == (["key"], ids)

@@ -1,4 +1,4 @@
-"""Two replicas take overlapping turns and delete things at random, against a model of what should be left."""
+"""Two replicas take overlapping turns and delete at random, checked against a model of what is left."""
 
 import random
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Talk:
 
 @dataclass(eq=False)
 class Said:
-    """A turn, as the model has it. It is on a `talk`, or follows a `parent`, or neither."""
+    """The test's record of a turn. It is on a conversation (`talk`), follows a `parent`, or does neither."""
 
     turn: Turn
     talk: Talk | None

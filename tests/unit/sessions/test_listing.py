@@ -23,7 +23,7 @@ def conversations(store):
 
 @pytest.fixture
 async def made(store, conversations, monkeypatch):
-    """Oldest first, over several hours. Every third is as the first release stored it: in no index."""
+    """Conversations over several hours, oldest first. Every third is unindexed, as in the first release."""
     ids, start = [], time.time_ns()
     for number in range(15):
         now = start - (15 - number) * 1500 * 10**9

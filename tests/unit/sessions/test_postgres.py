@@ -101,7 +101,7 @@ async def test_a_user_that_may_only_read_can_export_but_cannot_serve(postgres, u
 
 @pytest.fixture(scope="module")
 def visitor(postgres):
-    """The URL of a user who may log in, and no more."""
+    """The URL of a user who may log in, but has no other right."""
     return new_user(postgres, postgres.database())[1]
 
 
@@ -298,7 +298,7 @@ async def test_every_kind_of_failover_is_followed(tmp_path):
         new = stack.enter_context(old.standby(tmp_path / "new"))
         fenced, vanished = [await stack.enter_async_context(Address(old.port)) for _ in range(2)]
         both = "postgresql://postgres@127.0.0.1:{},127.0.0.1:{}/postgres"
-        writer, reader, old_first, new_first, cut_off, silent_first = [
+        writer, reader, old_first, new_first, disconnected, silent_first = [
             await stack.enter_async_context(opened(url, timeout))
             for url, timeout in [
                 (fenced.url, PATIENT),
@@ -309,7 +309,7 @@ async def test_every_kind_of_failover_is_followed(tmp_path):
                 (both.format(vanished.port, new.port), IMPATIENT),
             ]
         ]
-        for store in (writer, reader, old_first, new_first, cut_off, silent_first):
+        for store in (writer, reader, old_first, new_first, disconnected, silent_first):
             assert await retried(store.write, put(b"before"))
 
         old.configure(default_transaction_read_only="on")
@@ -321,7 +321,7 @@ async def test_every_kind_of_failover_is_followed(tmp_path):
             assert await store.read([PLACE]) == [b"after"]
         assert await retried(silent_first.read, [PLACE]) == [b"after"]
         vanished.leads_to = new.port
-        assert await retried(cut_off.read, [PLACE]) == [b"after"]
+        assert await retried(disconnected.read, [PLACE]) == [b"after"]
 
 
 async def test_a_pooler_may_give_each_call_another_session(postgres, url, tmp_path):

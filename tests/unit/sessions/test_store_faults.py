@@ -1,4 +1,4 @@
-"""What each store reports when the network, a server or the disk lets it down, and when only we are slow."""
+"""What each store reports when the network, a server or the disk fails, and when only our process is slow."""
 
 import asyncio
 import math
@@ -52,7 +52,7 @@ def rig(request, rig_of):
 
 @asynccontextmanager
 async def opened(url, timeout=SHORT):  # noqa: ASYNC109
-    """A store that has connected and written, so that a fault meets the call itself and no preamble."""
+    """A store that has already connected and written, so that a fault hits the call and not the handshake."""
     store = await open_store(url, timeout)
     try:
         await at_last(lambda: store.write([put(b"before")]))
@@ -66,7 +66,7 @@ def put(value, folder=PLACE[0], ttl=HOUR, **how):
 
 
 async def at_last(call):
-    """The first true result of the call."""
+    """Repeats the call until its result is true, and returns that."""
     async with asyncio.timeout(60):
         while True:
             with suppress(Unavailable):

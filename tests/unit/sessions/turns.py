@@ -22,7 +22,7 @@ def note_of(ids):
 
 
 class Turn:
-    """Its prompt is the `instructions` and then the history's texts, which is also its reply's key."""
+    """A turn whose prompt is the `instructions` and then the history's texts. Its key hashes those texts."""
 
     def __init__(self, sessions, storage, question, instructions=""):
         self.session = Session(sessions, OWNER, storage)
@@ -69,7 +69,7 @@ async def everything(store):
 
 
 async def holds(store, text):
-    """As text, or as ids."""
+    """Whether the store holds this text anywhere, as text or as token ids."""
     stored = await everything(store)
     return text.encode() in stored or text.encode("utf-32-le") in stored
 

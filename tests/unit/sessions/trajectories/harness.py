@@ -65,7 +65,7 @@ class Replica:
     async def turn(
         self, trajectory, messages, *outputs, parsed=None, tools=None, keep=False, meanwhile=None, forced=()
     ):
-        """A choice for each of `outputs`. `meanwhile` is awaited with the turn, once they are sampled."""
+        """Take a turn with a choice for each of `outputs`. After sampling, it awaits `meanwhile(turn)`."""
         model, policy = self.model, Policy(StopWords.KEEP if keep else StopWords.TEMPLATE, Tokens.SAMPLED)
         turn = Turn(Api.CHAT, OWNER, Options(policy=policy, trajectory=trajectory))
         async with self.gateway.serving(turn):

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("url", ["sqlite"], indi
 
 @pytest.fixture(scope="module", autouse=True)
 def profile():
-    """It is derived in a loop of its own."""
+    """Derives the profile ahead of the test, because that runs an event loop of its own."""
     return CHATML.profile
 
 

@@ -18,7 +18,7 @@ TURNS = 14
 
 
 async def grow(replicas, trajectory, chance):
-    """Returns each choice by its id and index, with those that its transcript had as they were sampled."""
+    """Returns each choice by its id and index, with the earlier choices that it was sent unedited."""
     model = replicas[0].model
     takes_tools = "Rain" in (model.try_render([user("Q"), calling(), result("Rain")], tools=TOOLS) or "")
     how = {"tools": TOOLS if takes_tools and chance.random() < 0.5 else None, "keep": chance.random() < 0.3}
@@ -80,7 +80,7 @@ def check(model, seed, folder):
         await store.close()
         return grown
 
-    assert model.profile  # It is derived in a loop of its own.
+    assert model.profile  # Derive it now, because that runs an event loop of its own.
     log, rollouts = asyncio.run(run())
     paths = [[(turn.id, turn.choice) for turn in rollout.turns] for rollout in rollouts]
     inner = {name for path in paths for name in path[:-1]}
@@ -115,5 +115,5 @@ def test_every_turn_is_in_a_rollout_as_the_engine_saw_it(name, tmp_path):
 
 
 @models.each_shared_template
-def test_so_it_is_on_a_real_template(name, tmp_path):
+def test_every_turn_is_in_a_rollout_on_a_real_template(name, tmp_path):
     check(models.shared(name), name, tmp_path)
