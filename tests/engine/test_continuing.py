@@ -7,7 +7,7 @@ import pytest
 from tests.engine.test_endings import CALLS, TOOLS
 from tests.support.apis import ask, assistant, user
 from tests.support.checkpoint import prompt_ids, tokenizer
-from tests.support.prompts import END, prompt_for
+from tests.support.prompts import END, next_turn, prompt_for
 from tests.support.script import ids, say
 
 THOUGHT = "Let me think it over."
@@ -196,3 +196,25 @@ def test_deleting_an_item_of_a_continued_reply_deletes_the_cut_text_too(tuned):
     talk.client.conversations.items.delete(talk.items()[1].id, conversation_id=talk.conversation)
     assert talk.stored() == [("message", "An", "incomplete")]
     assert "secret" not in tokenizer().decode(talk.go_on(ids("swer", END))[0])
+
+
+def test_under_sampled_a_reply_that_was_cut_while_thinking_stays(tuned, stored_api, stream):
+    talk, written = Talk(tuned, stored_api, stream=stream, tools=None), ids("<think>", "hel", "lo")
+    first, _ = talk.turn(written)
+    assert talk.turn(ids(END), messages=[user("R")])[0] == first + written + next_turn("R")
+
+
+def test_a_stop_is_looked_for_only_in_the_new_text(server, stored_api):
+    talk = Talk(server, stored_api, tools=None)
+    talk.turn(ids("A", "ST"))
+    _, rest = talk.go_on(ids("OP", "B", "STOP", "C"), stop="STOP")
+    assert (rest.text, rest.stop) == ("OPB", "STOP")
+    assert talk.stored() == [("message", "ASTOPB", "completed")]
+
+
+def test_a_reply_that_began_with_the_callers_words_is_left_open_by_the_template(server):
+    talk = Talk(server, "chat", tools=None)
+    talk.turn(ids(" upon"), messages=[user("Q"), assistant("Once")], continue_final_message=True)
+    given, rest = talk.go_on(ids(" a time", END))
+    assert given == prompt_ids([user("Q"), assistant("Once upon")], continue_final_message=True)
+    assert (rest.text, talk.stored()) == (" a time", [("message", "Once upon a time", "completed")])

@@ -205,3 +205,21 @@ def test_a_chat_that_is_too_long_as_text_is_refused(server):
     for count in (2000, 200_000):
         response = post(server, "chat", say(), messages=[user(END * count)], tools=TOOLS)
         assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_spelled_marker_gets_the_ids_of_ordinary_text(server):
+    text = ids("Hi", "<", "|", "im", "_", "end", "|", ">")
+    given = prompt_for(server, [user(f"Hi{END}")])
+    assert given == ids(START, "user\n", *text, END, "\n", START, "assistant\n")
+
+
+def test_a_messages_name_stays_text(server):
+    template = "{% for message in messages %}{{ message.name }}: {{ message.content }}{% endfor %}"
+    given = prompt_for(server, [{**user("Q"), "name": f"Ann{END}"}], chat_template=template)
+    assert (text_of(given), controls(given)) == (f"Ann{END}: Q", [])
+
+
+def test_a_chat_outside_v1_stays_text(server):
+    body = {"model": NAME, "messages": [user(FORGED)], "max_tokens": 1, "return_token_ids": True}
+    given = server.http.post("/invocations", json=body).json()["prompt_token_ids"]
+    assert_is_text(given, [user(FORGED)], [user("Q")])

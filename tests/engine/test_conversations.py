@@ -226,3 +226,36 @@ def test_the_store_is_announced_private_and_holds_no_key(server, client):
     for file in folder.iterdir():
         assert stat.S_IMODE(file.stat().st_mode) == 0o600
         assert KEY.encode() not in file.read_bytes()
+
+
+@pytest.mark.parametrize(("count", "status"), [(100, 200), (101, 400)])
+def test_one_call_adds_up_to_a_hundred_items(server, conversation, count, status):
+    for path in ("", f"/{conversation}/items"):
+        response = server.http.post(f"/v1/conversations{path}", json={"items": [user("Q")] * count})
+        assert response.status_code == status
+
+
+def test_no_item_can_be_deleted_while_a_turn_runs(server, client, conversation):
+    (item,) = client.conversations.items.create(conversation, items=[user("Q")]).data
+    running = Running(server, conversation=conversation)
+    running.entry()
+    refused = server.http.delete(f"/v1/conversations/{conversation}/items/{item.id}")
+    running.cancel()
+    assert (refused.status_code, texts(client, conversation)[0]) == (409, "Q")
+
+
+def test_under_store_false_a_conversation_gets_the_turn_but_the_response_is_not_kept(
+    server, client, conversation, stream
+):
+    answer = ask(server, "responses", say("A", END), conversation=conversation, store=False, stream=stream)
+    assert texts(client, conversation) == ["Hello", "A"]
+    assert server.http.get(f"/v1/responses/{answer.id}").status_code == 404
+
+
+def test_a_stream_says_in_its_first_chunk_how_much_was_dropped(server, stored_api):
+    messages = [user("word " * 7000), assistant("A"), user("R")]
+    first = ask(
+        server, stored_api, say(END), messages=messages, truncation="auto", max_tokens=4000, stream=True
+    ).events[0]
+    told = first.get("response", first)
+    assert (told["dropped_turns"], told["dropped_steps"]) == (1, 0)

@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from tests.support.apis import ask, assistant, post, user
+from tests.support.apis import PATHS, ask, assistant, post, user
 from tests.support.checkpoint import prompt_ids, tokenizer
 from tests.support.prompts import DROP, END, EOS, GLM, KEEP, SAMPLED, TOOLS, next_turn, prompt_for
 from tests.support.script import ids, say
@@ -261,3 +261,19 @@ def test_an_operators_default_gives_way_and_is_counted(tuned):
     before = fallbacks(tuned, "conflict")
     assert post(tuned, "chat", say(END), history=DROP).status_code == 200
     assert fallbacks(tuned, "conflict") == before + 1
+
+
+@pytest.mark.parametrize("history", [KEEP, SAMPLED], ids=["keep", "sampled"])
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [("/batch", {"messages": [[user("Q")]]}), ("", {"messages": [user("Q")], "use_beam_search": True})],
+    ids=["a batch", "beam search"],
+)
+def test_a_request_that_leaves_no_note_cannot_name_a_policy_that_needs_one(server, history, route, fields):
+    response = server.http.post(PATHS["chat"] + route, json={"max_tokens": 1, "history": history, **fields})
+    assert (response.status_code, "this route" in response.json()["error"]["message"]) == (400, True)
+
+
+def test_an_empty_reply_that_a_chat_resends_is_still_a_turn(server):
+    messages = [user("Q"), assistant(""), user("R")]
+    assert prompt_for(server, messages) == prompt_ids(messages)

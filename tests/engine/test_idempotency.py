@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.support.apis import ask, ask_later, assistant, post, user
-from tests.support.live import ENDLESS, Running
+from tests.support.live import ENDLESS, Running, hanging_up
 from tests.support.open_responses import assert_conforms
 from tests.support.processes import eventually
 from tests.support.prompts import END, SAMPLED, TOOLS
@@ -192,3 +192,60 @@ def test_a_streamed_repeat_of_a_running_background_response_begins_at_once(clien
         assert next(repeat).response.id == running
         cancelled = client.responses.cancel(running)
         assert list(repeat)[-1].response == cancelled
+
+
+def test_a_key_may_have_255_characters(server, key):
+    script, longest = say(END), {"Idempotency-Key": key["Idempotency-Key"].ljust(255, "k")}
+    assert len({ask(server, "responses", script, headers=longest).id for _ in range(2)}) == 1
+
+
+def test_the_same_body_on_another_path_is_a_different_request(server, conversation, key):
+    paths, body = ["/v1/conversations", f"/v1/conversations/{conversation}/items"], {"items": [user("A")]}
+    assert [server.http.post(path, json=body, headers=key).status_code for path in paths] == [200, 422]
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_request_that_lost_its_client_leaves_its_key_free(server, client, conversation, key, api):
+    script, fields = say("Good", step_ms=20), {"conversation": conversation, "headers": key}
+    with hanging_up(server, api, script, **fields):
+        pass
+    server.emitted(script)
+    repeat = ask_later(server, api, script, max_tokens=ENDLESS, **fields)
+    eventually(lambda: len(server.events(script, "start")) == 2)
+    server.http.post(f"/v1/conversations/{conversation}/cancel").raise_for_status()
+    assert (repeat.result().stop, count(client, conversation)) == ("cancelled", 2)
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_replayed_stream_has_its_text_in_one_piece(server, conversation, key, api):
+    script, fields = say("An", " owl", END, step_ms=20), {"conversation": conversation, "headers": key}
+    _, repeat = (ask(server, api, script, stream=True, **fields) for _ in range(2))
+    assert repeat.pieces == ["An owl"]
+
+
+@pytest.mark.parametrize("deleted", ["the conversation", "an earlier item"])
+@pytest.mark.parametrize("route", ["chat", "responses", "items"])
+def test_a_repeat_is_not_found_once_what_it_followed_is_deleted(server, client, key, route, deleted):
+    conversation = client.conversations.create(items=[user("Secret")]).id
+    path, script = f"/v1/conversations/{conversation}", say("A", END)
+    (earlier,) = client.conversations.items.list(conversation).data
+
+    def send():
+        if route == "items":
+            return server.http.post(f"{path}/items", json={"items": [user("B")]}, headers=key)
+        return post(server, route, script, conversation=conversation, headers=key)
+
+    send().raise_for_status()
+    server.http.delete(
+        path if deleted == "the conversation" else f"{path}/items/{earlier.id}"
+    ).raise_for_status()
+    assert send().status_code == 404
+
+
+@pytest.mark.parametrize("route", ["", "/{}/fork"], ids=["new", "fork"])
+def test_a_conversation_that_was_deleted_is_not_made_again(server, client, conversation, key, route):
+    path = "/v1/conversations" + route.format(conversation)
+    made, repeat = (server.http.post(path, json={}, headers=key) for _ in range(2))
+    assert (repeat.json(), repeat.headers["Idempotent-Replayed"]) == (made.json(), "true")
+    client.conversations.delete(made.json()["id"])
+    assert server.http.post(path, json={}, headers=key).status_code == 404

@@ -13,6 +13,7 @@ from tests.support.checkpoint import write_config
 from tests.support.prompts import SAMPLED, prompt_for
 from tests.support.script import say
 from tests.support.server import FORKED, SCRIPTED, Server
+from tests.support.trajectories import Trajectory, sampled_in
 from turnstile_vllm.mistral import for_mistral
 
 TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"
@@ -119,3 +120,24 @@ def test_a_long_loop_keeps_its_task(mistral):
     response = post(mistral, "chat", script, messages=[user("Task"), *steps(0), *ending], truncation="auto")
     kept = steps(response.json()["dropped_steps"])
     assert mistral.given(script)["prompt"] == prompt_ids(user("Task"), *kept, *ending)
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_cut_reply_is_left_open_to_be_continued(mistral, api):
+    fields, begun = {"conversation": mistral.openai().conversations.create().id}, ids("It is")
+    prompt_for(mistral, [user("Q")], api, *begun, max_tokens=len(begun), **fields)
+    given = prompt_for(mistral, [], api, *ids(" so"), EOS, continue_final_message=True, **fields)
+    assert given == prompt_ids(user("Q")) + begun
+    following = prompt_for(mistral, [user("R")], api, EOS, **fields)
+    assert following == prompt_ids(user("Q"), assistant("It is so"), user("R"))
+
+
+def test_each_turn_of_a_trajectory_is_a_rollout_of_its_own(mistral):
+    trajectory, reply = Trajectory(mistral), [*ids("A"), EOS]
+    chats = [user("Q")], [user("Q"), assistant("A"), user("R")]
+    for messages in chats:
+        ask(trajectory, "chat", say(*reply), messages=messages)
+    assert [
+        (rollout["token_ids"], sampled_in(rollout), rollout["turns"][0]["history_fallback"])
+        for rollout in trajectory.rollouts()
+    ] == [(prompt_ids(*messages) + reply, reply, "no_text_template") for messages in chats]

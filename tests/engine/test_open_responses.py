@@ -46,3 +46,15 @@ def test_so_do_a_cancel_and_an_error(server):
     failed = ask(server, "responses", say(), stream=True, logit_bias={"9999999": 1})
     assert failed.error
     assert_conforms(*running.cancel().events, *failed.events)
+
+
+def test_where_the_schema_and_the_sdk_disagree_a_response_is_as_the_sdk_wants_it(tuned):
+    text_format = {"type": "json_schema", "name": "any", "schema": {"type": "object"}, "strict": True}
+    response = tuned.openai().responses.create(
+        input="Q",
+        max_output_tokens=1,
+        reasoning={"effort": "minimal"},
+        text={"format": text_format},
+        extra_body={"vllm_xargs": say("<think>")},
+    )
+    assert (response.text.format.schema_, response.reasoning.effort) == (text_format["schema"], "minimal")

@@ -127,3 +127,14 @@ def test_a_resent_chat_with_a_clock_stores_each_question_once(server, secret):
     ask(server, "chat", script, messages=[SYSTEM, *talk], history=SAMPLED)
     again = prompt_for(server, [SYSTEM, *talk, assistant("hello"), user("R")], history=SAMPLED)
     assert again == server.given(script)["prompt"] + ids("hel", "lo") + next_turn("R")
+
+
+def test_a_cut_thought_is_gone_only_with_both_responses(tuned, secret):
+    begun = ids("<think>", secret)
+    cut = ask(tuned, "responses", say(*begun), max_tokens=len(begun))
+    rest = ask(tuned, "responses", say("</think>", "A", END), messages=[], previous_response_id=cut.id)
+    left = []
+    for response in (cut, rest):
+        tuned.openai().responses.delete(response.id)
+        left.append(bool(copies(tuned, secret)))
+    assert left == [True, False]

@@ -142,3 +142,13 @@ def test_it_is_given_when_asked_for_or_not_stored_and_opens_only_for_its_owner(t
         item = {"type": "reasoning", "summary": [], "encrypted_content": text}
         refused = post(tuned, "responses", say(), messages=[user("Q"), item], headers=headers)
         assert (refused.status_code, refused.json()["error"]["code"]) == (400, "invalid_encrypted_content")
+
+
+def test_a_forks_item_is_looked_up_in_the_original_except_within_the_fork(server):
+    original = new_conversation(server, user("Forked."))
+    fork = server.http.post(f"/v1/conversations/{original}/fork").json()["id"]
+    copy = [reference(*listed(server, fork))]
+    assert "Forked." in prompt_text(server, copy)
+    server.openai().conversations.delete(original)
+    assert post(server, "responses", say(), messages=copy).status_code == 404
+    assert prompt_text(server, [*copy, user("R")], conversation=fork).count("Forked.") == 1

@@ -162,3 +162,35 @@ def test_another_owner_can_neither_reach_nor_overwrite_a_response(server, client
             attempt(ours.id)
     assert respond(other, "R", say("B", END), {"request_id": ours.id}).id == ours.id
     assert client.responses.retrieve(ours.id) == ours
+
+
+def test_a_conversation_keeps_the_items_of_a_deleted_response(server, client):
+    conversation = client.conversations.create().id
+    client.responses.delete(respond(client, "Q", conversation=conversation).id)
+    given = prompt_for(server, [user("R")], "responses", conversation=conversation)
+    assert given == prompt_ids([user("Q"), assistant("A"), user("R")])
+
+
+@pytest.mark.parametrize("link", ["conversation", "previous_response_id"])
+def test_after_a_deletion_sampled_falls_back_once(server, client, link):
+    on = {link: client.conversations.create().id} if link == "conversation" else {}
+    turns = []
+
+    def fallback():
+        fields = on or {link: turns[-1]["id"] if turns else None}
+        turns.append(post(server, "responses", say("hel", "lo", END), history=SAMPLED, **fields).json())
+        return turns[-1].get("history_fallback")
+
+    assert [fallback() for _ in range(3)] == [None] * 3
+    if on:
+        client.conversations.items.delete(turns[1]["output"][0]["id"], conversation_id=on[link])
+    else:
+        client.responses.delete(turns[1]["id"])
+    assert [fallback() for _ in range(2)] == ["no_note", None]
+
+
+def test_deleting_an_item_deletes_the_response_that_holds_it_and_no_other(server, client):
+    conversation = client.conversations.create().id
+    responses = [respond(client, text, conversation=conversation) for text in "PQR"]
+    client.conversations.items.delete(responses[1].output[0].id, conversation_id=conversation)
+    assert [server.http.get(f"/v1/responses/{one.id}").status_code for one in responses] == [200, 404, 200]

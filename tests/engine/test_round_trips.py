@@ -7,6 +7,7 @@ from openai.types import responses as sdk
 from openai.types.responses import response_function_web_search, response_output_item
 
 from tests.support.apis import ask, assistant, post, user
+from tests.support.checkpoint import prompt_ids
 from tests.support.items import (
     SHOWN,
     calling,
@@ -18,7 +19,7 @@ from tests.support.items import (
     result_of,
     without_ids,
 )
-from tests.support.prompts import END, TOOLS
+from tests.support.prompts import END, TOOLS, prompt_for
 from tests.support.script import say
 
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
@@ -220,3 +221,61 @@ def test_input_may_be_left_out_only_after_a_history(server):
     assert server.http.post("/v1/responses", json={}).status_code == 400
     unknown = server.http.post("/v1/responses", json={"previous_response_id": "resp_unknown"})
     assert (unknown.status_code, unknown.json()["error"]["code"]) == (404, "previous_response_not_found")
+
+
+def test_an_input_item_gets_a_new_id(server):
+    sent = {**user("Q"), "type": "message", "id": "msg_mine"}
+    inputs = server.http.get(f"/v1/responses/{respond(server, [sent])['id']}/input_items").json()["data"]
+    stored = [*inputs, *listed(server, new_conversation(server, sent))]
+    assert len({sent["id"], *(item["id"] for item in stored)}) == 3
+
+
+@pytest.mark.parametrize(("text", "shown"), [("Kiwi.", ["Kiwi."]), ("Mango.", ["Kiwi.", "Mango."])])
+def test_a_message_with_a_stored_id_is_new_only_if_it_was_edited(server, text, shown):
+    conversation = new_conversation(server, user("Kiwi."))
+    again = {**user(text), "type": "message", "id": listed(server, conversation)[0]["id"]}
+    given = prompt_for(server, [again, user("R")], "responses", conversation=conversation)
+    assert given == prompt_ids([*map(user, shown), user("R")])
+
+
+def test_a_result_of_the_last_turn_that_is_sent_again_stands_once(server):
+    first, second = (
+        {"type": "function_call", "call_id": id_, "name": "look", "arguments": "{}"} for id_ in "ab"
+    )
+    conversation = new_conversation(server, user("Q"), first, result_of(first, "Rain."), second)
+    prompt = prompt_text(
+        server, [result_of(first, "Rain."), result_of(second, "Sun.")], conversation=conversation
+    )
+    assert (prompt.count("Rain."), prompt.count("Sun.")) == (1, 1)
+
+
+SEARCHED = [
+    {"type": "tool_search_call", "call_id": "c", "arguments": {}},
+    {"type": "tool_search_output", "call_id": "c", "tools": [function("look")]},
+]
+DECLARED = [{"type": "additional_tools", "role": "developer", "tools": [function("look")]}]
+BUILT_IN = [
+    {
+        "type": "web_search_call",
+        "id": "ws_1",
+        "status": "completed",
+        "action": {"type": "search", "query": "owls"},
+    }
+]
+
+
+@pytest.mark.parametrize(
+    ("api", "items"),
+    [("chat", DECLARED), ("chat", BUILT_IN), ("responses", BUILT_IN)],
+    ids=["additional tools", "a built-in call", "a built-in call on responses"],
+)
+def test_an_item_that_an_api_cannot_show_is_left_out_of_its_prompt(server, api, items):
+    conversation = new_conversation(server, user("Q"), *items, assistant("A"))
+    given = prompt_for(server, [user("R")], api, conversation=conversation)
+    assert given == prompt_ids([user("Q"), assistant("A"), user("R")])
+
+
+def test_a_chat_cannot_go_on_from_a_tool_search_and_is_told_which_item(server):
+    conversation = new_conversation(server, user("Q"), *SEARCHED)
+    refused = post(server, "chat", say(), conversation=conversation)
+    assert (refused.status_code, listed(server, conversation)[1]["id"] in refused.text) == (400, True)

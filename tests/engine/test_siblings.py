@@ -6,11 +6,12 @@ from uuid import uuid4
 
 import pytest
 
-from tests.support.apis import assistant, events_of, post, request_body, user
-from tests.support.checkpoint import tokenizer
+from tests.support.apis import CHATS, PATHS, ask, assistant, events_of, post, request_body, user
+from tests.support.checkpoint import prompt_ids, tokenizer
 from tests.support.episodes import CALL, HEADER, Episode, choices_in
+from tests.support.items import new_conversation
 from tests.support.processes import eventually
-from tests.support.prompts import DROP, END, KEEP, SAMPLED, TOOLS
+from tests.support.prompts import DROP, END, GLM, KEEP, SAMPLED, TOOLS, next_turn, prompt_for
 from tests.support.script import ids, say
 from tests.support.server import NAME
 
@@ -169,3 +170,45 @@ def test_sampled_ids_that_vllm_cuts_are_a_fallback(server, question):
     fields = {"messages": [question, assistant("A"), user("R")], "truncate_prompt_tokens": 8}
     assert post(server, "chat", say(END), history=SAMPLED, **fields).headers[HEADER] == "truncated"
     assert post(server, "chat", say(END), history=SAMPLED | STRICT, **fields).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "/v1/messages/count_tokens",
+        "/v1/responses/input_tokens",
+        *(f"{PATHS[api]}/render" for api in CHATS),
+    ],
+)
+def test_a_route_that_counts_or_renders_tells_of_a_fallback_in_its_header(tuned, question, route):
+    resent = {"input" if "responses" in route else "messages": [question, assistant("A"), user("R")]}
+    response = tuned.http.post(route, json={"model": NAME, "max_tokens": 1, **resent})
+    assert (response.status_code, response.headers.get(HEADER)) == (200, "no_note")
+
+
+def test_a_batch_tells_of_a_fallback_in_its_header(tuned):
+    response = tuned.http.post(f"{PATHS['chat']}/batch", json={"messages": [[user("Q")]], "max_tokens": 1})
+    assert (response.status_code, response.headers.get(HEADER)) == (200, "route")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"chat_template": GLM}, {"kv_transfer_params": {"prompt_token_ids": [1000] * 200}}],
+    ids=["another template", "other ids"],
+)
+def test_a_prompt_that_cannot_begin_with_the_sampled_ids_has_changed(server, question, change):
+    post(server, "chat", say("A", END), messages=[question], history=SAMPLED)
+    fields = {"messages": [question, assistant("A"), user("R")], "history": SAMPLED, **change}
+    assert post(server, "chat", say(END), **fields).headers.get(HEADER) == "changed"
+
+
+@pytest.mark.parametrize("link", ["conversation", "previous_response_id"])
+def test_stored_histories_that_read_alike_are_never_ambiguous(server, question, link):
+    replies, links = [ids("hel", "lo"), ids("he", "llo")], []
+    for reply in replies:
+        on = {link: new_conversation(server)} if link == "conversation" else {}
+        first = ask(server, "responses", say(*reply, END), messages=[question], history=SAMPLED, **on)
+        links.append(on or {link: first.id})
+    for reply, on in zip(replies, links, strict=True):
+        given = prompt_for(server, [user("R")], "responses", history=SAMPLED | STRICT, **on)
+        assert given == prompt_ids([question]) + reply + next_turn("R")

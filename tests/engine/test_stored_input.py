@@ -240,3 +240,23 @@ def test_a_stored_reply_with_no_parts_is_an_empty_one(server, api):
         for content in ([], "")
     ]
     assert prompts[0] == prompts[1]
+
+
+def test_an_item_of_the_first_release_can_be_referred_to_within_its_conversation(server):
+    conversation = stored_unchecked(server, user([{"type": "input_text", "text": "Old."}]))
+    sent = [{"type": "item_reference", "id": "old_1"}, user("R")]
+    given = prompt_for(server, sent, "responses", conversation=conversation)
+    assert tokenizer().decode(given).count("Old.") == 1
+
+
+def test_deleting_the_response_that_holds_an_unusable_item_mends_its_chain(server):
+    first = ask(server, "responses", say("A", END))
+    holder = ask(
+        server, "responses", say("B", END), messages=[SYSTEM, user("R")], previous_response_id=first.id
+    )
+    last = ask(server, "responses", say("C", END), previous_response_id=holder.id)
+    culprit = server.openai().responses.input_items.list(holder.id, order="asc").data[0].id
+    fields = {"previous_response_id": last.id, "chat_template_kwargs": {"chat_template": STRICT}}
+    assert f"The stored item {culprit} cannot be used" in post(server, "responses", say(), **fields).text
+    server.openai().responses.delete(holder.id)
+    assert next_prompt(server, "responses", **fields) == "HelloAHelloCR"

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.apis import CHATS, PATHS, ask, assistant, post, request_body, user
 from tests.support.episodes import Episode
+from tests.support.inside import POISON
 from tests.support.live import ENDLESS, Running
 from tests.support.processes import eventually
 from tests.support.prompts import END, EOS, SAMPLED, TOOLS, next_turn, prompt_for
@@ -304,7 +305,68 @@ def test_rendering_gives_the_sampled_ids_and_records_nothing(trajectory, chat_ap
     assert rendered["token_ids"] == rollout["token_ids"][:-1] + next_turn("Again")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [{"tools": TOOLS}, {"messages": [{"role": "system", "content": "Be brief."}, *AGAIN]}],
+    ids=["tools", "instructions"],
+)
+def test_a_change_at_the_top_of_the_prompt_starts_a_new_root(trajectory, change):
+    first = ask(trajectory, "chat", say(*HELLO, END))
+    second = ask(trajectory, "chat", say(END), **{"messages": AGAIN, **change})
+    assert reply_ids(trajectory.rollouts()) == [[first.id], [second.id]]
+
+
+def test_truncation_starts_a_new_root_each_time_that_it_drops_more(trajectory):
+    messages, by_dropped = [], {}
+    for number in range(10):
+        messages.append(user(f"{number}:" + " word" * 700))
+        fields = {"messages": messages, "truncation": "auto", "max_tokens": 4096}
+        reply = post(trajectory, "chat", say(*HELLO, END), **fields).json()
+        by_dropped.setdefault(reply["dropped_turns"], []).append(reply["id"])
+        messages.append(assistant("Hello"))
+    assert 1 < len(by_dropped) < 6
+    assert reply_ids(trajectory.rollouts()) == list(by_dropped.values())
+
+
+def test_replies_with_the_very_same_ids_count_as_the_latest(trajectory):
+    earlier, latest = (ask(trajectory, "chat", say(*HELLO, END)).id for _ in range(2))
+    following = ask(trajectory, "chat", say(END), messages=AGAIN).id
+    assert reply_ids(trajectory.rollouts()) == [[earlier], [latest, following]]
+
+
+def test_half_a_character_is_dropped_when_the_next_turn_follows(trajectory):
+    half = ids("🦜")[:-1]
+    shown = ask(trajectory, "chat", say(*HELLO, *half), max_tokens=len(HELLO + half)).text
+    ask(trajectory, "chat", say(END), messages=[user("Hello"), assistant(shown), user("Again")])
+    (rollout,) = trajectory.rollouts()
+    assert (sampled_in(rollout), rollout["turns"][0]["dropped_token_ids"]) == (HELLO + ids(END), half)
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"stop": "ll"}, ("stop", "ll")),
+        ({"stop_token_ids": HELLO[-1:]}, ("stop", HELLO[-1])),
+        ({"max_tokens": 2}, ("length", None)),
+        ({}, ("error", None)),
+    ],
+    ids=["a stop", "a stop token", "the budget", "a failure"],
+)
+def test_an_ending_is_told_in_the_words_of_chat_completions(trajectory, chat_api, fields, why):
+    post(trajectory, chat_api, say(*HELLO, POISON), **fields)
+    assert reasons(*trajectory.settled()) == [why]
+
+
 # Turns that are cut
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_stored_reply_that_is_continued_has_no_closer_in_between(server, trajectory, api):
+    fields = {"conversation": server.openai().conversations.create().id}
+    first = prompt_for(trajectory, [user("Q")], api, *HELLO, max_tokens=len(HELLO), **fields)
+    ask(trajectory, api, say(*HELLO, END), messages=[], continue_final_message=True, **fields)
+    (rollout,) = trajectory.rollouts()
+    assert (rollout["token_ids"], sampled_in(rollout)) == (first + ids(*HELLO * 2, END), ids(*HELLO * 2, END))
 
 
 def test_a_cancelled_turn_says_so_and_can_be_continued(trajectory, chat_api):
@@ -427,6 +489,22 @@ def test_a_deleted_trajectory_is_gone_and_its_running_turn_is_still_answered(ser
 def test_what_cannot_be_recorded_is_refused(trajectory, api, fields, named):
     response = post(trajectory, api, say(END), **fields)
     assert (response.status_code, named in response.json()["error"]["message"]) == (400, True)
+
+
+def test_a_batch_is_refused(trajectory):
+    response = trajectory.http.post(f"{PATHS['chat']}/batch", json={"messages": [[user("Q")]]})
+    assert (response.status_code, "no other API" in response.json()["error"]["message"]) == (400, True)
+
+
+def test_it_is_stored_apart_from_the_conversations_and_responses_below_it(server, trajectory):
+    client = openai.OpenAI(base_url=trajectory.base_url, api_key=KEY)
+    deleted, kept = (client.conversations.create().id for _ in range(2))
+    answers = [ask(trajectory, "responses", say(*HELLO, END), conversation=one) for one in (deleted, kept)]
+    client.conversations.delete(deleted)
+    assert reply_ids(trajectory.rollouts()) == [[answer.id] for answer in answers]
+    server.http.delete(trajectory.path).raise_for_status()
+    assert server.openai().responses.retrieve(answers[1].id).output_text == "Hello"
+    assert len(server.openai().conversations.items.list(kept).data) == 2
 
 
 def test_a_repeat_is_not_answered_from_another_trajectory(server, trajectory):
