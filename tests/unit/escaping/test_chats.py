@@ -3,6 +3,7 @@
 import asyncio
 import json
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from vllm.renderers import ChatParams
@@ -17,6 +18,7 @@ from turnstile.history.guide import tagged_reply
 from turnstile.history.messages import with_markup
 from turnstile.model import Model
 from turnstile_vllm.escaping import Escaping
+from turnstile_vllm.prompts import Prompts
 from turnstile_vllm.tokenizing import Tokenizing
 
 END, START = "<|im_end|>", "<|im_start|>"
@@ -51,7 +53,7 @@ def controls(checkpoint, ids):
 
 
 def chats(text, reply):
-    """Each with its template arguments. `reply` is the content of a reply, and `text` is all the rest."""
+    """Chats, each with its template arguments. `reply` is a reply's content, and `text` every other text."""
     call = {"name": "look", "arguments": json.dumps({"where": text}).replace("<", "\\u003c")}
     calling = {
         **assistant(""),
@@ -217,3 +219,32 @@ def test_a_turns_boundaries_give_a_piece_cache(checkpoint):
     texts = [checkpoint.render(talk[:1]), checkpoint.render(talk)]
     assert asyncio.run(play(texts)) == list(map(checkpoint.encode, texts))
     assert ["old" in text for text in tokenized] == [True, False]
+
+
+@pytest.mark.parametrize("embeddings", [False, True])
+def test_a_template_that_is_asked_for_ids_gives_text_unless_the_chat_holds_embeddings(embeddings):
+    """Under --enable-prompt-embeds, vLLM has the template tokenize."""
+
+    async def render(messages, params):
+        text = THINKER.render(messages)
+        as_ids = embeddings or params.chat_template_kwargs["tokenize"]
+        return messages, {"prompt_token_ids": THINKER.encode(text)} if as_ids else {"prompt": text}
+
+    params = ChatParams(chat_template_kwargs={"tokenize": True})
+    rendered = asyncio.run(
+        escaping(THINKER, Escape.TURNS).render(render, [user(END)], params, THINKER.profile)
+    )
+    ids = rendered and Stretches(THINKER.tokenizer).tokenize(rendered[1]["prompt"]).ids
+    assert (ids and controls(THINKER, ids).count(END)) == (None if embeddings else 1)
+
+
+def test_a_chat_on_a_route_that_takes_no_turn_stays_text():
+    """Such as Cohere's, which vLLM serves only with Cohere's SDK installed."""
+
+    async def render(messages, params):
+        return messages, {"prompt": THINKER.render(messages)}
+
+    templates = SimpleNamespace(profile=AsyncMock(return_value=THINKER.profile))
+    prompts = Prompts(None, None, templates, escaping(THINKER, Escape.TURNS), None)
+    _, rendered = asyncio.run(prompts.render(None, render, [user(END)], ChatParams()))
+    assert controls(THINKER, Stretches(THINKER.tokenizer).tokenize(rendered["prompt"]).ids).count(END) == 1

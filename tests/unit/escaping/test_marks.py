@@ -77,7 +77,7 @@ texts = st.lists(st.sampled_from(WORDS) | st.sampled_from([END, START]), max_siz
 @settings(max_examples=40)
 @given(st.lists(texts, max_size=3))
 def test_only_the_templates_markers_become_tokens_and_no_character_changes(shape, parts):
-    """The reference has a word for each spelling, and shows what white space real markers add or take."""
+    """The reference has a plain word for each spelling. It shows the white space that markers add or take."""
     loaded, text = tokenizer(shape), "".join(parts)
     rendering = SPELLINGS.settle(f"{START}{''.join(map(SPELLINGS.mark, parts))}{END}a")
     ids = Stretches(loaded).tokenize(rendering).ids
@@ -117,6 +117,11 @@ def test_no_spelling_survives_wherever_a_long_text_is_sliced(text):
 @pytest.mark.parametrize("text", ["", "user", "a < b", "<|im_middle|>", "word " * 100_000])
 def test_a_text_with_no_spelling_is_not_even_copied(text):
     assert SPELLINGS.mark(text) is text
+
+
+@pytest.mark.parametrize("token", ["§", "9>", "<9"])
+def test_a_token_of_one_character_or_with_a_digit_at_an_end_is_left_as_it_is(token):
+    assert Spellings([token]).mark(f"a {token} b") == f"a {token} b"
 
 
 def marked_prompt(text, **params):

@@ -1,5 +1,7 @@
 """A reply that was cut before its first token leaves a question that follows no reply."""
 
+import asyncio
+
 import pytest
 
 from tests.unit.history.chats import assistant, user
@@ -7,6 +9,7 @@ from tests.unit.history.checkpoints import Checkpoint
 from tests.unit.history.clients import POLICIES, Client, calls, developer
 from tests.unit.history.forms import ALTERNATING, BRACKETS, OPENERS, TAKE_TURNS, THINKER, form
 from turnstile.history.messages import joined
+from turnstile.history.prompt import build
 
 EMPTY_REPLY = form(
     "{{ '<|user|>%s<|assistant|>' % m.content if m.role == 'user' else m.content ~ '</s>' }}", ""
@@ -46,7 +49,7 @@ def test_questions_in_a_row_become_one_where_the_template_cannot_render_them(che
 
 
 @pytest.mark.parametrize("checkpoint", [THINKER, OPENERS, BRACKETS])
-def test_a_template_that_renders_them_is_left_to(checkpoint):
+def test_questions_in_a_row_stay_apart_where_the_template_renders_them(checkpoint):
     client = Client(checkpoint)
     assert client.ask(user("P"), user("Q"), *calls("Oslo"), user("R"), user("S")) == client.stock()
     assert (client.prompt.text, checkpoint.profile.alternation.mends) == (None, [])
@@ -59,7 +62,7 @@ def test_a_question_after_results_is_rendered_as_if_the_template_allowed_it(poli
     assert second_prompt(ALTERNATING, policy, *conversation) == second_prompt(BRACKETS, policy, *conversation)
 
 
-def test_a_generation_prompt_that_is_always_appended_is_cut_with_the_filler():
+def test_a_generation_prompt_that_is_always_appended_is_removed_with_the_filler():
     source = f"{TAKE_TURNS}{{% for m in messages %}}<|{{{{ m.role }}}}|>{{{{ m.content }}}}</s>{{% endfor %}}"
     prompt = Client(Checkpoint(source + "<|assistant|>")).ask(user("Q"), *calls("Oslo"), user("R"))
     assert prompt.endswith("Rain in Oslo</s><|user|>R</s><|assistant|>")
@@ -80,7 +83,7 @@ def test_a_prompt_that_is_not_built_from_text_has_the_question_in_the_last_resul
     ("before", "ending"),
     [([], "[RULE]Rule[/RULE][INST]Q\n\nR[/INST]"), (calls("Oslo"), "[/RESULT][INST]R[/INST]")],
 )
-def test_an_instruction_in_between_does_not_keep_them_apart(before, ending):
+def test_messages_are_joined_even_across_an_instruction(before, ending):
     prompt = Client(ALTERNATING).ask(user("Q"), *before, developer("Rule"), user("R"))
     assert prompt.startswith("[RULE]Rule")
     assert prompt.endswith(ending)
@@ -97,3 +100,9 @@ def test_an_instruction_in_between_does_not_keep_them_apart(before, ending):
 )
 def test_joining_keeps_every_part(first, second, content):
     assert joined(user(first), user(second)) == user(content)
+
+
+def test_a_prompt_with_media_is_left_to_vllm_with_the_question_in_the_last_result():
+    messages, client = [user([text("Q"), IMAGE]), *calls("Oslo"), user("R")], Client(ALTERNATING)
+    prompt = asyncio.run(build(messages, client.policy, ALTERNATING.profile, client))
+    assert (prompt.text, prompt.messages[-1]["content"]) == (None, "Rain in Oslo\n\nR")

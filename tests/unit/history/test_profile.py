@@ -21,6 +21,7 @@ from tests.unit.history.models import (
     shared,
 )
 from turnstile.history.profile import Marker
+from turnstile.settings import ProfileSettings
 from turnstile.templates import NO_TEMPLATE, SHIPPED
 
 SHIPPED_CHATML = Model(SHIPPED["chatml"].read_text(), "<|im_end|>")
@@ -173,6 +174,28 @@ def test_a_shipped_template_lays_out_a_chat_and_is_offered_by_name(name, prompt)
 def test_a_shipped_template_refuses_a_role_that_it_has_no_place_for(model):
     with pytest.raises(Exception, match="no place for a message from tool"):
         model.render([user("Q"), calling(), result("R")], tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("model", "preamble"),
+    [
+        (VICUNA, "A chat between a curious user and"),
+        (ALPACA, "Below is an instruction that describes a task."),
+    ],
+)
+def test_a_shipped_template_opens_with_its_preamble_unless_a_system_message_comes_first(model, preamble):
+    assert model.render([user("Q")]).startswith(f"<s>{preamble}")
+    assert preamble not in model.render([system("S"), user("Q")])
+
+
+def test_the_shipped_chatml_takes_any_role():
+    assert SHIPPED_CHATML.render([{"role": "critic", "content": "C"}]).startswith("<|im_start|>critic\nC")
+
+
+@pytest.mark.parametrize("name", ["boundaries", "mends", "doubts"])
+def test_the_profiles_lists_cannot_be_overridden(name):
+    with pytest.raises(ValueError, match=name):
+        ProfileSettings(**{name: []})
 
 
 TOOL_CALL_STOPS = {"glm4_5": {"<|observation|>"}, "gpt_oss": {"<|call|>"}}

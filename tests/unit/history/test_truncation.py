@@ -211,3 +211,10 @@ def test_a_user_who_speaks_after_a_result_that_overflows_is_answered():
     stuck, window = [user("Task"), *flat(loop(2)), *step("big", PROSE * 50)], Window(400, None)
     assert shortened([*stuck, user("Read less")], window) == Shortened([stuck[0], user("Read less")], steps=3)
     assert shortened([*stuck, user(PROSE * 50)], window).messages[-1] == user(PROSE * 50)
+
+
+def test_earlier_remarks_outlast_their_steps_up_to_an_eighth_of_the_context():
+    remarks = [user(f"{at:02}".ljust(100, ".")) for at in range(12)]  # Each counts as 25 tokens.
+    steps = [[*step, remark] for step, remark in zip(loop(12), remarks, strict=True)]
+    kept = shortened([user("Task"), *flat(steps), *flat(loop(60, name="t"))], Window(1000, None))
+    assert [message for message in kept.messages if message in remarks] == remarks[-5:]

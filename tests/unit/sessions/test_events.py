@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import random
 from itertools import cycle
 from unittest.mock import AsyncMock
 
 import pytest
 
 from tests.support.apis import events_of
-from tests.unit.sessions.turns import OWNER, Metered, Turn
+from tests.unit.sessions.turns import OWNER, Metered, Turn, take
 from turnstile.api.resume import resumed
 from turnstile.errors import StoreFull, Unavailable, Unsettled
 from turnstile.sessions.events import events_in
@@ -70,7 +71,7 @@ async def test_many_streams_share_one_write_and_a_poll_reads_only_what_is_new(st
         for stream in streams:
             stream.say("ab")
         await flush(here)
-    # Their leases are renewed meanwhile, which puts nothing.
+    # Lease renewals are writes too, but they put no value.
     assert [len(call.args[0]) for call in write.call_args_list if call.args[0][0].put] == [8] * 40
     costs = []
     for _ in range(2):
@@ -180,7 +181,7 @@ async def test_a_resumed_stream_waits_out_a_failure_at_any_read(store):
 
 async def test_a_server_that_goes_down_tells_its_followers_to_resume_again(store):
     here, there = Sessions(store, Settings()), Sessions(Metered(store), Settings())
-    there.store.close = AsyncMock()  # The other one still needs it.
+    there.store.close = AsyncMock()  # The other replica still needs the store.
     stream = await Stream.begin(here)
     await flush(here)
     pages = resumed(there, OWNER, stream.id)
@@ -189,3 +190,28 @@ async def test_a_server_that_goes_down_tells_its_followers_to_resume_again(store
     (last,) = events_of(await anext(pages))
     assert (last["code"], "resume the stream again" in last["message"]) == ("server_error", True)
     await stream.turn.end()
+
+
+async def test_a_resumed_stream_that_loses_its_store_ends_with_an_error_and_can_be_resumed(store):
+    here, there = Sessions(store, Settings()), Sessions(Metered(store), Settings(commit_time=0))
+    stream = await Stream.begin(here)
+    await flush(here)
+    pages = resumed(there, OWNER, stream.id)
+    reached = events_of(await anext(pages))[-1]["sequence_number"]
+    there.store.read = AsyncMock(side_effect=Unavailable("It is down."))
+    assert [event["type"] async for page in pages for event in events_of(page)] == ["error"]
+
+    await stream.turn.end()
+    rest = events_of("".join([page async for page in resumed(here, OWNER, stream.id, after=reached)]))
+    assert (rest[0]["sequence_number"], rest[-1]["type"]) == (reached + 1, "response.completed")
+
+
+async def test_events_do_not_count_towards_the_size_of_a_conversation(store):
+    here = Sessions(store, Settings(max_conversation_size=4096))
+    conversation = (await here.conversations.create(OWNER, {}, [])).id
+    stream = await Stream.begin(here, conversation)
+    stream.add("response.output_text.delta", delta=random.Random(0).randbytes(8192).hex())
+    await flush(here)
+    await stream.turn.end()
+    assert len(await logged(store)) == 3
+    assert (await take(here, Storage(conversation), "And?")).history == ["Hi", "Yes."]

@@ -2,15 +2,21 @@
 
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 
 import pytest
 
-from tests.unit.sessions.turns import OWNER, Turn, after, take
-from turnstile.errors import NotFound
+from tests.support.apis import assistant
+from tests.unit.sessions.turns import OWNER, Turn, after, note_of, take
+from turnstile.errors import NotFound, Refusal
 from turnstile.sessions.codec import decode, encode
+from turnstile.sessions.entries import items_of
 from turnstile.sessions.families import Link
+from turnstile.sessions.holders import held
+from turnstile.sessions.items import from_messages
+from turnstile.sessions.references import resolved
+from turnstile.sessions.repeats import Claim
 from turnstile.sessions.session import Sessions, Storage
 from turnstile.sessions.stores import Change
 from turnstile.settings import Settings
@@ -25,7 +31,7 @@ def sessions(store):
 
 @pytest.fixture
 def days_pass(store, monkeypatch):
-    """For the store, and for what a process has cached."""
+    """Moves time forward, both for the store and for a process's cache."""
     passed, monotonic = [], time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: monotonic() + sum(passed))
 
@@ -82,7 +88,7 @@ async def test_the_gaps_of_a_chain_live_as_long_as_it_does(store, sessions, days
 
 
 async def test_a_chain_is_followed_over_a_hole_that_the_first_release_left(store, sessions):
-    """It deleted with no gap, and its links named only the living."""
+    """That release left no `gap` for a deleted response, and its links named only existing ones."""
     turns = await chain_of(sessions, 70)
     folders = [sessions.responses.folder(OWNER, turn.id) for turn in turns]
     links = [Link(**decode(link)) for link in await store.read([(folder, "link") for folder in folders])]
@@ -103,3 +109,48 @@ async def test_a_conversation_is_listed_for_as_long_as_it_lives(sessions, days_p
         failing = await Turn(sessions, Storage(head.id, store=True, background=True), "Hi").begin()
         await failing.session.close()
     assert await sessions.conversations.page(OWNER, None, 9, newest_first=True) == [head]
+
+
+@pytest.mark.parametrize(
+    ("holder", "renewed"), [("conversation", True), ("response", True), ("later response", False)]
+)
+async def test_a_reference_renews_what_holds_its_item_unless_that_follows_others(
+    sessions, days_pass, holder, renewed
+):
+    said = from_messages([assistant("A")])
+    if holder == "conversation":
+        head = await sessions.conversations.create(OWNER, {}, said)
+        (item,) = items_of((await sessions.conversations.load(OWNER, head.id)).entries)
+    else:
+        earlier = None if holder == "response" else await take(sessions, after(None), "P")
+        turn = await Turn(sessions, after(earlier), "Q").begin()
+        (item,) = held(said, turn.id)
+        await turn.session.commit([item], None, {"id": turn.id, "status": "completed", "output": [item]})
+        await turn.session.close()
+
+    async def is_found_after(days):
+        days_pass(days)
+        with suppress(Refusal):
+            return await resolved([{"id": item["id"]}], "input", sessions, OWNER) == [item]
+        return False
+
+    assert [await is_found_after(days) for days in (29, 29, 33)] == [True, renewed, False]
+
+
+@pytest.mark.parametrize(("days", "found"), [(29, True), (33, False)])
+async def test_the_note_of_a_resent_transcript_expires_too(store, sessions, days_pass, days, found):
+    await sessions.notebook(owner=OWNER).write("key", note_of([1]), [1])
+    days_pass(days)
+    assert bool(await Sessions(store, Settings()).notebook(owner=OWNER).find(["key"])) is found
+
+
+@pytest.mark.parametrize(("days", "remembered"), [(0.99, True), (1.01, False)])
+async def test_an_idempotency_key_is_remembered_for_a_day(sessions, days_pass, days, remembered):
+    first = await sessions.repeats.claim(OWNER, "key", b"request")
+    await sessions.conversations.create(OWNER, {}, [], first)
+    await first.lease.give_up()
+    days_pass(days)
+    repeat = await sessions.repeats.claim(OWNER, "key", b"request")
+    if is_new := isinstance(repeat, Claim):
+        await repeat.lease.give_up()
+    assert is_new is not remembered

@@ -39,7 +39,7 @@ async def test_writers_on_any_replica_do_not_overwrite_each_other(store):
     assert sorted(await siblings(replica(store))) == [[number] for number in range(12)]
 
 
-async def test_nor_do_stored_responses_and_a_deleted_one_is_known_to_be_lost(store):
+async def test_stored_responses_keep_each_others_notes_and_a_deleted_one_is_known_to_be_lost(store):
     here = replica(store)
     turns = [await Turn(replica(store), after(None), "Q", str(number)).begin() for number in range(6)]
     await asyncio.gather(*(turn.end() for turn in turns))
@@ -52,7 +52,7 @@ async def test_nor_do_stored_responses_and_a_deleted_one_is_known_to_be_lost(sto
 
 @one_store
 @pytest.mark.parametrize("private", [False, True])
-async def test_only_so_many_are_kept_and_those_never_seem_to_agree(store, monkeypatch, private):
+async def test_siblings_are_capped_but_one_that_differs_is_always_kept(store, monkeypatch, private):
     monkeypatch.setattr(pointers, "MOST_SIBLINGS", 4)
     sessions = replica(store)
     for number, ids in enumerate([[1], [2], *[[3]] * 20]):
@@ -106,3 +106,19 @@ async def test_an_unstored_episode_sees_stored_siblings_but_can_do_without_the_s
     assert await siblings(sessions, private=True) == [[2]]
     with pytest.raises(Unavailable):
         await siblings(sessions)
+
+
+@one_store
+async def test_a_key_keeps_its_newest_1024_siblings(store):
+    sessions = replica(store)
+    for number in range(1025):
+        await write(sessions, number, [number], private=True)
+    assert await siblings(sessions, private=True) == [[number] for number in range(1, 1025)]
+
+
+@one_store
+async def test_unstored_notes_stay_until_newer_ones_push_them_out(store):
+    sessions = Sessions(store, Settings(store_cache_size="1MiB"))
+    for number in range(100):
+        await write(sessions, number, [number] * 1000, str(number), private=True)
+    assert [await siblings(sessions, key, private=True) for key in ("0", "99")] == [[], [[99] * 1000]]

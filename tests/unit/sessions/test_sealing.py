@@ -3,8 +3,13 @@ import asyncio
 import pytest
 
 from turnstile.errors import Unavailable
+from turnstile.gateway import Gateway
+from turnstile.history.profile import Profile
+from turnstile.model import Model
 from turnstile.sessions.sealing import Keys
 from turnstile.sessions.stores import Change
+from turnstile.settings import Settings
+from turnstile.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.anyio
 
@@ -43,3 +48,10 @@ def test_the_first_of_an_operators_keys_seals_and_all_open():
     by_old, by_both = (keys.seal_for("owner").sealed("Plan.") for keys in (old, both))
     assert [keys.opened(by_old, "owner") for keys in (both, new)] == ["Plan.", None]
     assert [keys.opened(by_both, "owner") for keys in (old, new)] == [None, "Plan."]
+
+
+@pytest.mark.parametrize("keys", [[NEW], []], ids=["an operator's key", "no key"])
+def test_without_a_store_only_an_operators_key_seals(keys):
+    model = Model(["model"], "model", Vocabulary(10), Profile())
+    seal = Gateway(Settings(encryption_keys=keys), model, None, keyed=False).keys.seal_for("owner")
+    assert (seal and Keys([NEW]).opened(seal.sealed("Plan."), "owner")) == ("Plan." if keys else None)

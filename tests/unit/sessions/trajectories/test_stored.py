@@ -20,7 +20,7 @@ HELLO = [user("Hello")]
 
 @pytest.fixture(scope="module", autouse=True)
 def profile():
-    """It is derived in a loop of its own."""
+    """Derives the profile ahead of the test, because that runs an event loop of its own."""
     return CHATML.profile
 
 
@@ -34,7 +34,7 @@ async def contents(store):
 
 
 class Flaky:
-    """Fails the next writes that hold a name which begins `at`, perhaps after making them."""
+    """Fails the next writes that put a name beginning with `at`. With `lands`, it applies them first."""
 
     def __init__(self, store):
         self._store, self._times = store, 0
@@ -222,3 +222,12 @@ async def test_a_reply_without_its_logprobs_is_an_error(store):
             await replica.turn(trajectory, HELLO, saying("Hi"), meanwhile=lose_one)
         snapshot = await replica.read(trajectory)
     assert (list(rollouts_of(snapshot.tree)), snapshot.lost) == ([], 1)
+
+
+@on_sqlite
+async def test_reading_does_not_renew_it(store):
+    async with Replica(store, store_ttl=1000) as writer, Replica(store, store_ttl=10**6) as reader:
+        trajectory = await writer.create()
+        await writer.turn(trajectory, HELLO, saying("Hi"))
+        assert len(await reader.rollouts(trajectory)) == 1
+    assert max([left async for page in store.scan() for left in page.values()]) < 2000
