@@ -119,6 +119,12 @@ def test_a_variable_that_only_looks_like_a_list_is_one_entry_and_the_log_says_so
     assert ("stop looks like a list" in caplog.text) is warns
 
 
+def test_a_process_gives_that_warning_once_for_each_setting(load, caplog):
+    for _ in range(3):
+        load(STOP="['once']", STOP_REGEX="['once']")
+    assert re.findall(r"(\w+) looks like a list", caplog.text) == ["stop", "stop_regex"]
+
+
 @pytest.mark.parametrize(
     ("file", "variables", "message"),
     [
