@@ -32,38 +32,42 @@ class Api(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """The properties of one API. In the comments below, "it" is that API."""
+
     paths: Mapping[str, ErrorShape]
+    """Its routes, each with the format of its errors."""
     budget: tuple[str, ...] = ("max_completion_tokens", "max_tokens")
     """vLLM's names for the token budget. Where a request has several, the first wins."""
     lacks: tuple[str, ...] = ()
-    """The fields of ours that it cannot honour."""
+    """Turnstile's request fields that it does not support."""
     generates: bool = True
-    """If not, it builds the same prompt as if it did, but locks and stores nothing."""
+    """Whether it generates a reply. If not, it only builds the prompt, and locks and stores nothing."""
     renders: bool = False
-    """Whether it answers with a request for an engine, which has to keep the caller's stops."""
+    """Whether it returns a request for an engine. The caller's stops must then stay in the body."""
     has_own_limit: bool = False
     """Whether vLLM limits its prompt by `--max-tokenize-tokens`, and not by the context."""
     is_chat: bool = True
     """Whether its prompt is rendered from messages."""
     has_beams: bool = False
+    """Whether vLLM offers beam search on it."""
     takes_notes: bool = True
     """Whether its replies reach `Turn.commit`, which `keep` and `sampled` depend on."""
     is_stored: bool = False
     """Whether its reply is an object that can be stored, chained from and run in the background."""
     takes_items: bool = False
-    """Whether it has `input`, a list of items, in place of messages."""
+    """Whether its requests have `input`, a list of items, in place of messages."""
     native_truncation: bool = False
-    """Whether vLLM has a `truncation` field of its own there."""
+    """Whether vLLM has a `truncation` field of its own on it."""
     parses_arguments: bool = False
     """Whether an unstreamed reply holds a tool call's arguments as an object, and not as their text."""
     adds_second_bos: bool = False
     """Whether vLLM adds a BOS to a prompt in which the template has written one."""
     takes_prefill: bool = False
-    """Whether a last assistant message is continued without being asked."""
+    """Whether a last assistant message is continued, though the request does not ask for that."""
 
     @property
     def must_fit(self) -> bool:
-        """Whether a prompt that leaves no room for a reply is refused. One that is only counted is not."""
+        """Whether a prompt that leaves no room for a reply is refused. Counting such a prompt is allowed."""
         return self.generates or self.renders
 
 
@@ -107,8 +111,8 @@ _ROWS = {
 }
 
 
-def _below(api: Api, name: str, *, has_own_limit: bool = False) -> Row:
-    """The route that takes the requests of `api`, and stops at their prompt."""
+def _prompt_only(api: Api, name: str, *, has_own_limit: bool = False) -> Row:
+    """The row of the route `name` below `api`, which takes the same requests but only builds the prompt."""
     paths = {f"{path}/{name}": shape for path, shape in api.row.paths.items()}
     return replace(
         api.row, paths=paths, generates=False, renders=name == "render", has_own_limit=has_own_limit
@@ -116,16 +120,16 @@ def _below(api: Api, name: str, *, has_own_limit: bool = False) -> Row:
 
 
 _ROWS |= {
-    Api.COUNT_TOKENS: _below(Api.MESSAGES, "count_tokens", has_own_limit=True),
-    Api.INPUT_TOKENS: _below(Api.RESPONSES, "input_tokens"),
-    Api.CHAT_RENDER: _below(Api.CHAT, "render"),
-    Api.RESPONSES_RENDER: _below(Api.RESPONSES, "render"),
-    Api.MESSAGES_RENDER: _below(Api.MESSAGES, "render"),
+    Api.COUNT_TOKENS: _prompt_only(Api.MESSAGES, "count_tokens", has_own_limit=True),
+    Api.INPUT_TOKENS: _prompt_only(Api.RESPONSES, "input_tokens"),
+    Api.CHAT_RENDER: _prompt_only(Api.CHAT, "render"),
+    Api.RESPONSES_RENDER: _prompt_only(Api.RESPONSES, "render"),
+    Api.MESSAGES_RENDER: _prompt_only(Api.MESSAGES, "render"),
 }
 
 APIS = {path: api for api, row in _ROWS.items() for path in row.paths}
 
 
 def error_shape(path: str) -> ErrorShape:
-    """A route below an API's path, such as one that parses its replies, answers as that API does."""
+    """The format of a route's errors. A route below an API's path uses the format of that API."""
     return next((api.row.paths[known] for known, api in APIS.items() if path.startswith(known)), "openai")

@@ -1,4 +1,4 @@
-"""The ways in which Turnstile says no."""
+"""The errors with which Turnstile refuses to start, or refuses a request."""
 
 from http import HTTPStatus
 
@@ -25,54 +25,54 @@ class Refusal(ValueError):
 
     @property
     def code(self) -> int | str:
-        """vLLM repeats the status here, and so do we, unless OpenAI's clients look for a name."""
+        """The `code` in the error's body: the status, as in vLLM, unless OpenAI's clients expect a name."""
         return self._code or self.status.value
 
 
 class NotFound(Refusal):
-    """Also the answer for what belongs to another owner."""
+    """The object does not exist, or it belongs to another owner. A caller cannot tell which."""
 
     def __init__(self, what: str, field: str | None = None, *, code: str | None = None) -> None:
         super().__init__(f"There is no such {what}.", field, HTTPStatus.NOT_FOUND, code=code)
 
 
 class Unavailable(Refusal):
-    """Worth retrying, here or on another replica."""
+    """A temporary fault. The client may retry, here or on another replica."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, status=HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 class StoreFull(Unavailable):
-    """The store has no room for a write, and has made none of it."""
+    """The store has no room for a write. No part of the write was made."""
 
     def __init__(self) -> None:
         super().__init__("The conversation store is full, so nothing new can be stored.")
 
 
 class Forbidden(Unavailable):
-    """The store's user lacks a right."""
+    """The account with which we connect to the store lacks a permission."""
 
 
 class Unsettled(Unavailable):
-    """A write got no answer, so it may have been made."""
+    """The store did not answer a write, so the write may or may not have been made."""
 
     def __init__(self, message: str = "The conversation store is unavailable; try again shortly.") -> None:
         super().__init__(message)
 
 
 class OutcomeUnknown(Unsettled):
-    """That write held what the request was to store. Sending the request again could store it twice."""
+    """The unanswered write held what the request was to store, so a retry could store that twice."""
 
     def __init__(self) -> None:
         super().__init__(
-            "The conversation store is unavailable, and did not say whether it has stored this; "
-            "look before you send it again."
+            "The conversation store is unavailable, and did not say whether it has stored this request; "
+            "check that before you send it again."
         )
 
 
 class Failure(Refusal):
-    """The server's own fault. The log says what it was."""
+    """An error in the server itself, answered with a 500. The details are in the log."""
 
     def __init__(self, message: str = "The server failed while it ran this response.") -> None:
         super().__init__(message, status=HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -46,15 +46,15 @@ class Gateway:
     ) -> None:
         """`keyed` says that the server checks API keys.
 
-        A stream gets a comment after `keep_alive` seconds of quiet, or never if that is 0.
-        `trace` is given each turn once it has closed.
+        A stream that has been quiet for `keep_alive` seconds gets an SSE comment; 0 turns that off.
+        `trace` is called with each turn once it has closed.
         """
         self.settings = settings
         self.model = model
         self.keyed = keyed
         self.engine = engine or NoEngine()
         self.engine_trouble: Callable[[], str | None] = self.engine.trouble
-        """What the probes ask. A program with an engine of its own may replace it."""
+        """Asked by `/ready` and `/live`. A program with an engine of its own may replace it."""
         self.keep_alive = keep_alive
         self.sessions = Sessions(store, settings) if store else None
         self.keys = Keys(settings.encryption_keys)
@@ -71,7 +71,10 @@ class Gateway:
 
     @asynccontextmanager
     async def serving(self, turn: Turn) -> AsyncIterator[None]:
-        """Within this, the turn is live and current. A background response stays live until it has ended."""
+        """Open the turn and make it the `current_turn`, then close it when the block ends.
+
+        A background response outlives the block, and is closed when its worker has ended.
+        """
         token = current_turn.set(turn)
         self.inflight.open(turn)
         try:
@@ -102,7 +105,7 @@ class Gateway:
         if self.sessions:
             await self.sessions.close()
 
-    # Released names for what a turn does itself.
+    # These have moved to `turnstile.inflight`. They stay here because they were released.
 
     def giving_way(self, policy: Policy, obstacle: Fallback, api: Api) -> Policy:
         return downgrade(policy, obstacle, api)

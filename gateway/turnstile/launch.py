@@ -1,4 +1,4 @@
-"""What must hold before vLLM is started at all."""
+"""The checks of the installation and the environment that run before vLLM is started."""
 
 import os
 from importlib.metadata import PackageNotFoundError, entry_points, version
@@ -9,7 +9,7 @@ from turnstile.errors import StartError
 
 PLUGIN = "turnstile"
 VLLM_SERIES = "0.35"
-"""The newest that is supported."""
+"""The newest series of vLLM that is supported."""
 _OLDEST_SERIES = "0.33"
 _SUPPORTED = f"{_OLDEST_SERIES} to {VLLM_SERIES}"
 
@@ -25,7 +25,7 @@ def check_environment() -> None:
 
 
 def vllm_series() -> tuple[int, int]:
-    """The installed vLLM's. A build from source belongs to the release that it leads up to."""
+    """The installed vLLM's major and minor version. A development build counts as the coming release."""
     try:
         return _series(version("vllm"))
     except PackageNotFoundError:

@@ -1,7 +1,8 @@
 """Turnstile's metrics, served by vLLM's own /metrics. docs/metrics.md describes them.
 
-Counters and histograms add up across API processes, and a gauge is the latest reading of any. Every label
-comes from an enum, and every series exists from the start, so that a rate sees its first event.
+Counters and histograms are summed across API processes. A gauge shows the latest reading of any process.
+Every label has a fixed set of values, and every series exists from the start, because Prometheus's `rate`
+would miss the event that created a series.
 """
 
 from collections.abc import Iterable
@@ -35,7 +36,7 @@ abort_release = Histogram(
 loops = Counter("turnstile_loops", "Replies that the loop guard found looping, whether or not it cut them.")
 loops_closed = Counter("turnstile_loops_closed", "Replies whose looping thought was closed instead of cut.")
 
-markers_repaired = Counter("turnstile_markers_repaired", "Markers dropped from the end of resent replies.")
+markers_repaired = Counter("turnstile_markers_repaired", "Markers removed from the end of resent replies.")
 escaped_prompts = Counter(
     "turnstile_escaped_prompts", "Prompts whose chat spelled a control token, which was kept as text."
 )
@@ -56,9 +57,11 @@ store_latency = Histogram(
 )
 for _operation in ("read", "write"):
     store_latency.labels(_operation)
-store_size = Gauge("turnstile_store_size_bytes", "What the store takes up.", multiprocess_mode="mostrecent")
+store_size = Gauge(
+    "turnstile_store_size_bytes", "The space that the store uses.", multiprocess_mode="mostrecent"
+)
 store_capacity = Gauge(
     "turnstile_store_capacity_bytes",
-    "The size at which the store is full, or 0 if it does not say.",
+    "The size at which the store is full, or 0 if the store reports no limit.",
     multiprocess_mode="mostrecent",
 )

@@ -1,4 +1,4 @@
-"""Work that goes on beside the requests. asyncio would let it die in silence."""
+"""Background tasks whose failures are logged. With asyncio alone, they could fail unnoticed."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ _RESTART_SECONDS = 1.0
 
 
 class Tasks:
-    """Owns tasks until they end or it closes, and logs each that raises."""
+    """Owns background tasks. Logs any that raises, and `close` cancels those that still run."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
@@ -34,7 +34,7 @@ class Tasks:
 
 
 async def keep_running(loop: Callable[[], Awaitable[None]]) -> NoReturn:
-    """For an endless loop that the server depends on: whenever it raises, log that and start it again."""
+    """Run an endless loop that the server depends on. Whenever it raises, log the error and restart it."""
     while True:
         try:
             await loop()

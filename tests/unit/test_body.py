@@ -17,7 +17,7 @@ JSON = st.recursive(TEXT | st.integers(0, 9), lambda inner: st.lists(inner) | st
 
 
 def shape(value):
-    """Its depth, and how many containers it has."""
+    """The depth of a JSON value, and how many containers it has."""
     if not isinstance(value, list | dict):
         return 0, 0
     inner = [shape(item) for item in (value.values() if isinstance(value, dict) else value)]

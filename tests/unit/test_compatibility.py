@@ -13,14 +13,12 @@ def interface(folder):
 
 
 def is_harmless(change):
-    if change.kind is BreakageKind.CLASS_REMOVED_BASE:
-        # griffe also reports a private base that has only moved. It checks inherited members separately.
-        return all(base.canonical_name.startswith("_") for base in change.old_value)
-    # griffe compares the source of an assignment, so it reports even `self.x = ...` being rewritten.
-    return change.kind is BreakageKind.ATTRIBUTE_CHANGED_VALUE
+    """griffe reports a private base class that has only moved. It checks inherited members separately."""
+    is_about_bases = change.kind is BreakageKind.CLASS_REMOVED_BASE
+    return is_about_bases and all(base.canonical_name.startswith("_") for base in change.old_value)
 
 
 def test_every_released_name_and_argument_is_still_there(tmp_path):
     released, current = interface(first_release(tmp_path, "gateway")), interface(ROOT / "gateway")
     changes = griffe.find_breaking_changes(released, current)
-    assert [change.explain() for change in changes if not is_harmless(change)] == []
+    assert [(change.obj.path, change.kind.value) for change in changes if not is_harmless(change)] == []

@@ -1,1 +1,1 @@
-"""Turnstile's side of HTTP: the intake of vLLM's routes, and routes of its own."""
+"""The HTTP layer: middleware in front of vLLM's routes (start with `intake`), and Turnstile's own routes."""

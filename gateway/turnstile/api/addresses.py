@@ -9,10 +9,10 @@ _DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
 def public_url(request: Request) -> str:
-    """What stands before `/v1` in the URL that the client used.
+    """The part before `/v1` of the URL that the client used.
 
-    uvicorn believes a proxy's headers only on loopback, which an ingress never is. We believe anyone's,
-    because the result goes back to the sender and nowhere else.
+    By default uvicorn trusts forwarding headers only from loopback, so it ignores those of an ingress. We
+    trust them from anyone. That is safe because the result is only ever returned to the sender.
     """
 
     def first(header: str) -> str:
@@ -27,7 +27,8 @@ def public_url(request: Request) -> str:
     if port and port != _DEFAULT_PORTS.get(scheme) and not re.search(r":\d+$", host):
         host = f"{host}:{port}"
 
-    # A proxy either passes its prefix on in the path, or strips it. Then it may name it, or the operator has.
+    # A proxy either leaves its prefix in the path or strips it. A stripped prefix is known only from
+    # `X-Forwarded-Prefix`, or from the operator's `--root-path`.
     passed_on = request.scope["path"].removesuffix(get_route_path(request.scope))
     prefix = first("x-forwarded-prefix").rstrip("/").removesuffix(passed_on) + passed_on
     return f"{scheme}://{host}{prefix or (request.scope.get('root_path') or '').rstrip('/')}"

@@ -16,7 +16,7 @@ from turnstile.settings import Settings
 
 _SLICE = 2**19
 _LINGER_SECONDS = 2
-"""How long the rest of a refused body may pause."""
+"""How long to wait for each further chunk of a body that has been refused."""
 
 
 async def read_body(headers: Headers, receive: Receive, limits: Settings) -> bytes:
@@ -48,7 +48,7 @@ async def read_body(headers: Headers, receive: Receive, limits: Settings) -> byt
 
 
 def lingering(send: Send, receive: Receive, limits: Settings) -> Send:
-    """`send`, for a refusal that closes the connection while the client may still be sending its body.
+    """Wrap `send` for a refusal that closes the connection while the client may still be sending its body.
 
     Closing a socket with unread data resets it, and many clients then never see the answer. So the rest
     of the body is read and thrown away, after the answer has been sent and before the connection is closed.
@@ -68,7 +68,7 @@ def lingering(send: Send, receive: Receive, limits: Settings) -> Send:
 
 
 async def parse_json(raw: bytes, charset: str | None, limits: Settings) -> Any:
-    """Parsing cannot be interrupted, so first the body is measured, in slices that can."""
+    """Parsing blocks the event loop, so the body is first checked against the limits, a slice at a time."""
     try:
         raw = _as_utf8(raw, charset)
         for size in sizes(raw, _SLICE):
@@ -87,7 +87,7 @@ def _as_utf8(raw: bytes, charset: str | None) -> bytes:
     encoding: str = json.detect_encoding(raw)
     if encoding == "utf-8" and charset in ("iso-8859-1", "latin-1", "latin1", "windows-1252", "cp1252"):
         try:
-            raw.decode()  # Clients label UTF-8 as Latin-1 more often than they send it.
+            raw.decode()  # Most bodies that are labelled as Latin-1 are really UTF-8.
         except UnicodeDecodeError:
             encoding = "cp1252"
     return raw if encoding == "utf-8" else raw.decode(encoding).encode()

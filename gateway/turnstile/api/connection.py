@@ -16,10 +16,10 @@ from turnstile.stops.endings import Cause
 
 
 class Connection:
-    """Stands between the server and the app, as the app's `receive` and `send`. It reads no `scope`.
+    """Wraps the ASGI `receive` and `send` of a turn. `scope` is unused, but the argument was released.
 
-    If a turn is to be kept, the app is not told that its client has left. It finishes the reply, which has
-    been cut, and commits it as it would any other, while what it sends goes nowhere.
+    Under `on_disconnect: keep`, vLLM is not told that the client has left. The reply is cut, and vLLM
+    finishes and commits it like any other, while whatever vLLM sends is thrown away.
     """
 
     def __init__(self, gateway: Gateway, turn: Turn, scope: Scope, receive: Receive, send: Send) -> None:
@@ -35,7 +35,7 @@ class Connection:
 
     async def receive(self) -> Message:
         message = await self._receive()
-        # The server says "disconnect" after a whole answer too.
+        # ASGI also reports a disconnect once the whole answer has been sent. That is not a hang-up.
         if message["type"] == "http.disconnect" and not self._answered.is_set():
             self._hang_up(Cause.DISCONNECT)
             if self._keeps:
@@ -78,7 +78,12 @@ class Connection:
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
-        """One slow timer does the watching, so that sending a token costs no timer of its own."""
+        """While the block runs, send keep-alive comments and deal with a client that has stopped reading.
+
+        If a send blocks for `stall_time`, the reply is cut. The client then gets another `stall_time` to read
+        the text so far, before it is treated as gone. One periodic timer checks all this, so that sending a
+        token needs no timer of its own.
+        """
         loop, gateway = asyncio.get_running_loop(), self._gateway
         period = min(gateway.settings.stall_time, gateway.keep_alive or math.inf) / 4
         timer: asyncio.TimerHandle
@@ -90,7 +95,7 @@ class Connection:
             if not self._sending:
                 if self._streaming and 0 < gateway.keep_alive <= quiet + period:
                     gateway.spawn(self._keep_alive())
-            elif quiet >= 2 * gateway.settings.stall_time:  # It has had as long again to collect its text.
+            elif quiet >= 2 * gateway.settings.stall_time:
                 self._hang_up(Cause.STALLED)
                 timer.cancel()
                 (self._send_timeout or timeout).reschedule(0)
@@ -108,7 +113,7 @@ class Connection:
             timer.cancel()
 
     async def _keep_alive(self) -> None:
-        """Without a comment now and then, a proxy gives up on a quiet stream."""
+        """Send an SSE comment, because a proxy closes a stream that stays quiet for too long."""
         if not (self._answered.is_set() or self._sending or self._gone):
             self._last_sent = time.monotonic()
             await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})

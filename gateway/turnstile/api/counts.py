@@ -1,6 +1,7 @@
-"""Limits on how many things a body holds.
+"""Limits on how many messages, tools and other entries a request's body holds.
 
-vLLM validates, parses or tokenizes each of them without letting another request run.
+vLLM validates, parses or tokenizes all of them without letting another request run, so a body with very many
+would stall the server.
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,21 +12,21 @@ from turnstile.errors import Refusal
 from turnstile.settings import Settings
 
 _SLICE = 2**16
-_FIELDS = 1024
-_PARTS_A_MESSAGE = 2
-_BAD_WORD_CHARACTERS = 32768
-_OTHER_ENTRIES = 2**19
+_MAX_FIELDS = 1024
+_PARTS_PER_MESSAGE = 2
+_MAX_BAD_WORD_CHARACTERS = 32768
+_MAX_OTHER_ENTRIES = 2**19
 """Enough for a `logit_bias` on every token of the largest vocabularies."""
 
 
 def values_in(text: str) -> int:
-    """In a piece of JSON, as `max_json_values` counts them."""
+    """The number of values in a JSON text, as `max_json_values` counts them."""
     return max((size.values for size in sizes(text.encode(errors="replace"), _SLICE)), default=0)
 
 
 def check_fields(body: Mapping[str, Any]) -> None:
-    if len(body) > _FIELDS:
-        raise Refusal(f"The request body has {len(body)} fields, and this server's limit is {_FIELDS}.")
+    if len(body) > _MAX_FIELDS:
+        raise Refusal(f"The request body has {len(body)} fields, and this server's limit is {_MAX_FIELDS}.")
 
 
 def check_messages(body: Mapping[str, Any], field: str, settings: Settings) -> None:
@@ -37,7 +38,7 @@ def check_messages(body: Mapping[str, Any], field: str, settings: Settings) -> N
     if all(isinstance(chat, list) for chat in messages):  # A batch.
         _check(field, sum(map(len, messages)), limit, "entries")
         messages = [message for chat in messages for message in chat]
-    limit = _PARTS_A_MESSAGE * settings.max_messages
+    limit = _PARTS_PER_MESSAGE * settings.max_messages
     parts = _within(messages)
     _check(field, len(parts), limit, "parts and tool calls")
     _check(field, len(_within(parts)), limit, "entries inside its parts")
@@ -46,7 +47,7 @@ def check_messages(body: Mapping[str, Any], field: str, settings: Settings) -> N
 
 
 def check_counts(body: Mapping[str, Any], n: int, settings: Settings) -> int:
-    """For a request to generate. Returns how many replies it asks for."""
+    """Check the lists of a request that has a prompt, and return how many replies it asks for."""
     prompts = 1
     for field, value in body.items():
         if not isinstance(value, list | dict) or not value:
@@ -58,10 +59,10 @@ def check_counts(body: Mapping[str, Any], n: int, settings: Settings) -> int:
             grouped = _within({"tools": tool.get("tools")} for tool in value if isinstance(tool, dict))
             _check(field, len(grouped), settings.max_tools, "tools in namespaces")
         elif not (field == "prompt" and isinstance(value, list) and isinstance(value[0], int)):
-            _check(field, len(value), _OTHER_ENTRIES, "entries")
+            _check(field, len(value), _MAX_OTHER_ENTRIES, "entries")
         if field == "bad_words":
             characters = sum(len(word) for word in value if isinstance(word, str))
-            _check(field, characters, _BAD_WORD_CHARACTERS, "characters")
+            _check(field, characters, _MAX_BAD_WORD_CHARACTERS, "characters")
         if isinstance(value, list) and (field, type(value[0])) in (
             ("prompt", str),
             ("prompt", list),
@@ -86,7 +87,7 @@ def _within(objects: Iterable[object]) -> list[Any]:
 
 
 def _check_arguments(field: str, calls: Iterable[object], settings: Settings) -> None:
-    """A call's arguments are JSON inside a string, which the body's own measure passed over."""
+    """A tool call's arguments are JSON inside a string, so measuring the body did not count them."""
     given = (call.get("arguments") for call in calls if isinstance(call, dict))
     texts = [text for text in given if isinstance(text, str)]
     if sum(map(len, texts)) <= min(settings.max_json_containers, settings.max_json_values):
@@ -94,7 +95,8 @@ def _check_arguments(field: str, calls: Iterable[object], settings: Settings) ->
     total = NOTHING
     for text in texts:
         for size in sizes(text.encode(errors="replace"), _SLICE, total):
-            total = size._replace(depth=0)  # Arguments that are too deep are given to the template as a text.
+            # Depth is no reason to refuse: arguments that are too deep reach the template as a string.
+            total = size._replace(depth=0)
             if excess := total.excess(settings):
                 raise Refusal(f"`{field}` has {excess} in tool calls.", field)
 

@@ -24,21 +24,21 @@ def openai_error(refusal: Refusal) -> dict[str, object]:
 
 
 def error_event(refusal: Refusal) -> dict[str, Any]:
-    """For a stream of the Responses API. OpenAI's SDKs raise only for an event that has the key `error`."""
+    """The error as a Responses API event. OpenAI's SDKs raise only for an event with the key `error`."""
     code = "invalid_request_error" if refusal.status < HTTPStatus.INTERNAL_SERVER_ERROR else "server_error"
     error = {"code": code, "message": str(refusal), "param": refusal.field}
     return {"type": "error", **error, "error": {"type": code, **error}}
 
 
 def error_response(refusal: Refusal, path: str, *, close: bool = False) -> Response:
-    """With `close`, the connection ends here, and takes no further request."""
+    """With `close`, the connection is closed after this answer."""
     body = openai_error(refusal)
     if error_shape(path) == "anthropic":
         kind = _ANTHROPIC_TYPES.get(refusal.status, "invalid_request_error")
         body = {"type": "error", "error": {"type": kind, "message": str(refusal)}}
     headers = {"Connection": "close"} if close else {}
     if isinstance(refusal, OutcomeUnknown):
-        headers["x-should-retry"] = "false"  # Which OpenAI's and Anthropic's SDKs obey.
+        headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's SDKs obey this.
     elif refusal.status is HTTPStatus.SERVICE_UNAVAILABLE:
         headers["Retry-After"] = "1"
     return Response(json.dumps(body), refusal.status, headers, "application/json")

@@ -1,4 +1,4 @@
-"""The routes that intake leaves alone: no limit of ours applies to them, and a drain does not close them."""
+"""The routes that `Intake` ignores. Turnstile's limits do not apply to them, and they work during a drain."""
 
 _ADMIN_ROUTES = frozenset(
     {
@@ -31,8 +31,9 @@ _ADMIN_ROUTES = frozenset(
         "/stop_profile",
     }
 )
-"""A trainer names every tensor of a model in one body, and must be able to finish an update and resume the
-requests that a drain is waiting for. vLLM has each of these only if its operator has turned it on."""
+"""Admin calls. A trainer names every tensor of a model in one body, which could pass our limits. During a
+drain, it must still be able to finish its update and resume the requests that the drain is waiting for. vLLM
+serves each of these routes only if the operator has turned it on."""
 
 
 def is_exempt(path: str) -> bool:

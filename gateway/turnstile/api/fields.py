@@ -12,7 +12,7 @@ from turnstile.stops.spec import MAX_STOP_IDS, MAX_STOP_LENGTH, MAX_STOPS
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 _MAX_ENTRIES = 1024
-"""Before repeats and empty entries are dropped."""
+"""The longest list that is accepted, counting its repeated and empty entries."""
 
 LIST_SPELLINGS = {
     "stop": ("stop", "stop_sequences", "stop_strings", "stop_words", "stop_str", "stop_token"),
@@ -53,9 +53,19 @@ _Name = Annotated[str, Field(min_length=1, max_length=256)]
 class History(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    stop_words: StopWords | None = None
-    tokens: Tokens | None = None
-    strict: bool | None = Field(default=None, description="Refuse the request instead of falling back.")
+    stop_words: StopWords | None = Field(
+        default=None,
+        description="What follows an earlier reply in the prompt. `template`: only what the chat template "
+        "writes after a reply. `keep`: the stop that ended it too. `drop`: no end of turn at all.",
+    )
+    tokens: Tokens | None = Field(
+        default=None,
+        description="How earlier replies become tokens. `canonical`: their text is tokenized again. "
+        "`sampled`: the ids that the model generated are reused.",
+    )
+    strict: bool | None = Field(
+        default=None, description="Refuse the request if its prompt cannot be built under this policy."
+    )
 
 
 class Fields(BaseModel):
@@ -66,29 +76,48 @@ class Fields(BaseModel):
     stop_str: _Texts = Field(default_factory=list, description="Another spelling of `stop`.")
     stop_token: _Texts = Field(default_factory=list, description="Another spelling of `stop`.")
     stop_regex: _Texts = Field(
-        default_factory=list, description="End the reply at a match of any of these bounded patterns."
+        default_factory=list,
+        description="End the reply at a match of any of these regular expressions. "
+        "The length of a match must be bounded, so `*` and `+` are not allowed.",
     )
-    stop_token_ids: _Ids = Field(default_factory=list, description="End the reply at any of these tokens.")
+    stop_token_ids: _Ids = Field(default_factory=list, description="End the reply at any of these token ids.")
     eos_token_id: _Ids = Field(default_factory=list, description="Another spelling of `stop_token_ids`.")
-    include_stop_str_in_output: bool | None = Field(None, description="Keep the stop in the reply.")
-    no_stop_trim: bool | None = Field(None, description="Another spelling of `include_stop_str_in_output`.")
-    stop_in_reasoning: bool | None = Field(None, description="Let the caller's stops fire inside reasoning.")
-    max_new_tokens: _Count | None = Field(None, description="Another spelling of `max_tokens`.")
-    max_time: _Seconds | None = Field(None, description="Seconds after which the reply is cut.")
-    loop_guard: bool | None = Field(None, description="False turns the loop guard off for this request.")
-    loop_in_reasoning: Literal["cut", "close"] | None = Field(
-        None, description="`close` ends a looping thought and lets the model answer; `cut` ends the reply."
+    include_stop_str_in_output: bool | None = Field(
+        None, description="Include the stop that ended the reply in its text."
     )
-    no_repeat_ngram_size: _Count | None = Field(None, description="Never repeat an n-gram of this size.")
-    history: History | None = Field(None, description="What the next turn remembers of each reply.")
+    no_stop_trim: bool | None = Field(None, description="Another spelling of `include_stop_str_in_output`.")
+    stop_in_reasoning: bool | None = Field(
+        None, description="Let stops match inside the model's reasoning too."
+    )
+    max_new_tokens: _Count | None = Field(None, description="Another spelling of `max_tokens`.")
+    max_time: _Seconds | None = Field(
+        None, description="Cut the reply after this many seconds, and return the text so far."
+    )
+    loop_guard: bool | None = Field(
+        None,
+        description="Whether to cut a reply that keeps repeating itself. The server sets the default.",
+    )
+    loop_in_reasoning: Literal["cut", "close"] | None = Field(
+        None,
+        description="What to do when reasoning loops: `close` ends the reasoning and lets the model answer, "
+        "and `cut` ends the reply.",
+    )
+    no_repeat_ngram_size: _Count | None = Field(
+        None, description="Never repeat a sequence of this many tokens."
+    )
+    history: History | None = Field(None, description="How earlier replies are written into the prompt.")
     conversation: Annotated[_Name | None, BeforeValidator(_id_of)] = Field(
-        None, description="A stored conversation's id; the request carries only the new messages."
+        None, description="The id of a stored conversation to continue. Send only the new messages."
     )
     on_disconnect: Literal["discard", "keep"] | None = Field(
-        None, description="`keep` stores a turn whose client hangs up, as far as it got."
+        None,
+        description="If the client hangs up, `keep` stores the turn with the reply so far, "
+        "and `discard` stores nothing.",
     )
     truncation: Literal["auto", "disabled"] | None = Field(
-        None, description="`auto` drops the oldest turns and tool steps when the context is full."
+        None,
+        description="If the prompt does not fit the context, `auto` drops the oldest turns and tool steps, "
+        "and `disabled` refuses the request.",
     )
 
     def merged(self, name: str) -> list[Any]:
@@ -102,7 +131,7 @@ class Fields(BaseModel):
 
 
 class VllmFields(BaseModel):
-    """Fields of vLLM's that we have to read too."""
+    """vLLM's own request fields that Turnstile also reads."""
 
     store: bool | None = None
     background: bool | None = None
@@ -125,7 +154,7 @@ class VllmFields(BaseModel):
 
 
 def read(model: type[ModelT], body: Mapping[str, Any]) -> ModelT:
-    """Raises `Refusal`, naming the field."""
+    """Validate `body` as `model`. Raises a `Refusal` that names the first invalid field."""
     try:
         return model.model_validate(body)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""The `Idempotency-Key` header: a repeat of a request that stores gets the first one's result."""
+"""The `Idempotency-Key` header: if a request that stores is sent again, it gets the first one's result."""
 
 import asyncio
 import hashlib
@@ -27,14 +27,14 @@ _REPORTED = {
     "dropped_steps": "Turnstile-Dropped-Steps",
     "history_fallback": "Turnstile-History-Fallback",
 }
-"""The fields of a reply that are headers too."""
+"""The fields of a reply that are also sent as headers."""
 
 adds_items = re.compile("/v1/conversations(/[^/]+/(items|fork))?").fullmatch
-"""The routes that store something without taking a turn."""
+"""Matches the paths of the routes that store something without generating a reply."""
 
 
-class Keyed:
-    """A request with the header. Made before anything changes its body."""
+class IdempotentRequest:
+    """A request with the header. This hashes the body, so create it before anything changes the body."""
 
     def __init__(self, headers: Headers, path: str, body: Mapping[str, Any] | None) -> None:
         self._key = headers[HEADER]
@@ -45,13 +45,14 @@ class Keyed:
     async def claimed(
         self, sessions: Sessions, owner: str, receive: Receive, *, keep: bool = False
     ) -> AsyncIterator[Claim | Response]:
-        """Gives the right to carry out the request or, for a repeat, the answer to send.
+        """Yields a `Claim`, which is the right to carry out the request, or for a repeat the answer to send.
 
-        A first request that is to `keep` its turn gets that right even if its client has left already.
+        Raises `ClientDisconnect` if the client leaves first. But `keep` says that the turn is to be stored
+        even after a hang-up, so then the claim is still awaited for a short time.
         """
         if len(self._key) > _LONGEST_KEY:
             raise Refusal(f"An {HEADER} can have at most {_LONGEST_KEY} characters.")
-        # A repeat waits for the first request, but only for as long as its own client does.
+        # A repeat waits for the first request to end, but stops waiting if its own client leaves.
         waiting, leaving = (
             asyncio.create_task(self._outcome(sessions, owner)),
             asyncio.ensure_future(receive()),

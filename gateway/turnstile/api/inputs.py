@@ -1,4 +1,4 @@
-"""Filling in the `input` of a request for a response, before vLLM validates it."""
+"""Completing the `input` of a Responses API request, before vLLM validates it."""
 
 from typing import Any
 
@@ -14,10 +14,13 @@ _SEALED = "reasoning.encrypted_content"
 
 
 async def fill_in(body: dict[str, Any], turn: Turn, gateway: Gateway) -> bool:
-    """Returns whether it has changed the body. What is malformed is left for vLLM to refuse."""
+    """Resolve item references, decrypt reasoning, and add the stored items that declare tools.
+
+    Returns whether the body was changed. A malformed `input` is left for vLLM to refuse.
+    """
     storage, history = turn.options.storage, turn.session.history if turn.session else ()
     given = body.get("input", [] if storage.conversation or storage.previous_response_id else None)
-    # vLLM takes up the tools that items declare while it validates, so the stored ones must be there by then.
+    # vLLM collects the tools that items declare during validation, so stored declarations must be added now.
     declaring = [item for item in history if item["type"] in DECLARING]
     if isinstance(given, str) and declaring:
         given = [{"role": "user", "content": given}]
@@ -27,11 +30,12 @@ async def fill_in(body: dict[str, Any], turn: Turn, gateway: Gateway) -> bool:
                 raise Refusal("An `item_reference` needs a store, and this server runs without one.", "input")
             given = await resolved(given, "input", gateway.sessions, turn.owner or "", history)
             check_counts({"input": given}, 1, gateway.settings)
-        given = opened(given, "input", gateway.keys, turn.owner or "")
+        given = decrypted(given, "input", gateway.keys, turn.owner or "")
         turn.declare([item for item in given if _type_of(item) == "additional_tools"])
         turn.take_items([item for item in given if isinstance(item, dict)])
         given = [*declaring, *given]
-    # Vercel's AI SDK asks for it only from a model that it knows by name, and needs it from any.
+    # Under `store: false`, reasoning is encrypted even if `include` does not ask for that. Vercel's AI SDK
+    # needs `encrypted_content` from every model, but asks for it only from models that it knows by name.
     if storage.private or (isinstance(include := body.get("include"), list) and _SEALED in include):
         turn.seal_with(gateway.keys.seal_for(turn.owner or ""))
     if changed := given != body.get("input"):
@@ -39,8 +43,11 @@ async def fill_in(body: dict[str, Any], turn: Turn, gateway: Gateway) -> bool:
     return changed
 
 
-def opened(items: list[Any], field: str, keys: Keys, owner: str) -> list[Any]:
-    """With each sealed thought in the clear. If it comes with its text, which may be an edit, that counts."""
+def decrypted(items: list[Any], field: str, keys: Keys, owner: str) -> list[Any]:
+    """The items, with each `encrypted_content` replaced by the reasoning that it holds.
+
+    If an item also has plain `content`, that is used instead, because the client may have edited it.
+    """
     clear = list(items)
     for index, item in enumerate(items):
         if _type_of(item) != "reasoning" or not isinstance(sealed := item.get("encrypted_content"), str):

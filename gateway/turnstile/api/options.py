@@ -1,4 +1,4 @@
-"""From a request's body to its `Options`, leaving in the body only what vLLM should see."""
+"""Reading a request's `Options` from its body, and leaving in the body only what vLLM should see."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,8 +21,8 @@ Body = dict[str, Any]
 
 _BUDGETS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _MAX_PATTERN_COST = 8 * MAX_COST
-_OURS = frozenset(Fields.model_fields)
-_OF_THE_PROMPT = frozenset({"history", "conversation", "truncation"})
+_OUR_FIELDS = frozenset(Fields.model_fields)
+_PROMPT_FIELDS = frozenset({"history", "conversation", "truncation"})
 _NOT_WITH_BEAMS = (
     *(spelling for spellings in LIST_SPELLINGS.values() for spelling in spellings),
     *("max_time", "loop_guard", "no_repeat_ngram_size", "conversation"),
@@ -34,12 +34,16 @@ _NGRAM_PROCESSOR = "vllm.model_executor.models.ming_v3_asr_logits_processor:NoRe
 def take_options(
     body: Body, api: Api, gateway: Gateway, *, guarded: bool, trajectory: str | None = None
 ) -> Options:
-    """Raises `Refusal` for whatever cannot be honoured. `guarded` is false outside `/v1`."""
-    fields, theirs = read(Fields, body), read(VllmFields, body)
+    """Validate Turnstile's fields and remove them from `body`. Raises `Refusal` if one cannot be honoured.
+
+    `guarded` says that the route is below `/v1`. vLLM checks API keys only there, so a request to any other
+    route has no owner, and may not use the store.
+    """
+    fields, vllm_fields = read(Fields, body), read(VllmFields, body)
     settings, model = gateway.settings, gateway.model
-    choices = check_counts(body, theirs.n or 1, settings)
-    beam_search = bool(theirs.use_beam_search) and api.row.has_beams
-    if theirs.use_beam_search:
+    choices = check_counts(body, vllm_fields.n or 1, settings)
+    beam_search = bool(vllm_fields.use_beam_search) and api.row.has_beams
+    if vllm_fields.use_beam_search:
         for name in _NOT_WITH_BEAMS:
             if getattr(fields, name):
                 raise Refusal(f"`{name}` cannot be honoured together with `use_beam_search`.", name)
@@ -54,22 +58,22 @@ def take_options(
     options = Options(
         stops=_stops(fields, choices, settings, model),
         policy=_policy(default, history, api, gateway, guarded, beam_search),
-        storage=_storage(fields, theirs, api, gateway, guarded),
+        storage=_storage(fields, vllm_fields, api, gateway, guarded),
         max_time=min(filter(None, (fields.max_time, settings.max_time)), default=None),
         loop_guard=fields.loop_guard,
         no_repeat_ngram_size=fields.no_repeat_ngram_size or 0,
         truncate=_truncates(fields, api),
         model=named if isinstance(named, str) and named and named not in model.names else model.names[0],
-        max_tokens=_settle_budget(body, api, least=theirs.is_prefill),
-        cache_salt=theirs.cache_salt,
+        max_tokens=_settle_budget(body, api, least=vllm_fields.is_prefill),
+        cache_salt=vllm_fields.cache_salt,
         beam_search=beam_search,
-        wants_prompt_text=bool(theirs.return_prompt_text or theirs.enable_response_messages),
-        disaggregated=theirs.is_prefill or theirs.is_decode,
+        wants_prompt_text=bool(vllm_fields.return_prompt_text or vllm_fields.enable_response_messages),
+        disaggregated=vllm_fields.is_prefill or vllm_fields.is_decode,
         trajectory=trajectory,
-        closes_thoughts=_closes_thoughts(fields, api, settings, bool(theirs.use_beam_search)),
+        closes_thoughts=_closes_thoughts(fields, api, settings, bool(vllm_fields.use_beam_search)),
     )
 
-    for ours in body.keys() & (_OF_THE_PROMPT if api.row.renders else _OURS):
+    for ours in body.keys() & (_PROMPT_FIELDS if api.row.renders else _OUR_FIELDS):
         if not (ours == "truncation" and api.row.native_truncation and fields.truncation):
             del body[ours]
     if options.stops.include:
@@ -114,7 +118,7 @@ def _policy(
         if history != History():
             raise Refusal("`history` applies to chats; a raw completion has none.", "history")
         return Policy()
-    # Nothing is sampled from a prompt that is only counted, so only the request itself can make that strict.
+    # Nothing is sampled from a prompt that is only counted, so the operator's `strict` does not apply to it.
     strict = history.strict if api.row.must_fit else bool(history.strict)
     policy = default.asking(history.stop_words, history.tokens, strict)
     if policy == Policy():
@@ -130,29 +134,31 @@ def _policy(
     return policy
 
 
-def _storage(fields: Fields, theirs: VllmFields, api: Api, gateway: Gateway, guarded: bool) -> Storage:
+def _storage(fields: Fields, vllm_fields: VllmFields, api: Api, gateway: Gateway, guarded: bool) -> Storage:
     if fields.conversation:
         if "conversation" in api.row.lacks or not guarded:
             raise Refusal(
                 "`conversation` works on /v1/chat/completions and /v1/responses only.", "conversation"
             )
-        if (theirs.n or 1) > 1:
+        if (vllm_fields.n or 1) > 1:
             raise Refusal("A conversation holds one reply to each turn, so `n` must be 1.", "n")
     previous, store, background = None, False, False
     if api.row.is_stored:
-        previous = theirs.previous_response_id
+        previous = vllm_fields.previous_response_id
         if fields.conversation and previous:
             raise Refusal(
                 "`conversation` and `previous_response_id` cannot be used together.", "conversation"
             )
-        if theirs.background and theirs.store is False:
+        if vllm_fields.background and vllm_fields.store is False:
             raise Refusal("A `background` response has to be stored.", "background")
-        if not theirs.is_prefill:  # The decode leg has the same body, and is the one that stores the turn.
-            store = gateway.sessions is not None if theirs.store is None else theirs.store
-            background = bool(theirs.background) and api.row.generates
-    read_only = theirs.is_prefill or not api.row.generates
+        if (
+            not vllm_fields.is_prefill
+        ):  # The decode leg has the same body, and is the one that stores the turn.
+            store = gateway.sessions is not None if vllm_fields.store is None else vllm_fields.store
+            background = bool(vllm_fields.background) and api.row.generates
+    read_only = vllm_fields.is_prefill or not api.row.generates
     storage = Storage(
-        fields.conversation, previous, store, background, read_only, private=theirs.store is False
+        fields.conversation, previous, store, background, read_only, private=vllm_fields.store is False
     )
     if gateway.sessions is None:
         for name in ("conversation", "previous_response_id", "background", "store"):
@@ -160,7 +166,7 @@ def _storage(fields: Fields, theirs: VllmFields, api: Api, gateway: Gateway, gua
                 raise Refusal(f"`{name}` needs a store, and this server runs without one.", name)
     if storage.writes:
         return replace(storage, keep=(fields.on_disconnect or gateway.settings.on_disconnect) == "keep")
-    # A prefill leg or a count has the body of the request that will store the turn.
+    # A prefill leg or a token count repeats the body of a request that does store, so it is not refused.
     if fields.on_disconnect == "keep" and api.row.generates and not storage.read_only:
         raise Refusal(
             "`on_disconnect` can keep only a turn on a conversation, or a response that is stored.",
@@ -190,8 +196,8 @@ def _truncates(fields: Fields, api: Api) -> bool:
 def _settle_budget(body: Body, api: Api, *, least: bool) -> int | None:
     """Give the token budget the name that vLLM knows on this API, and leave its validation to vLLM.
 
-    Spellings that disagree are refused, unless the `least` is wanted: a proxy makes a prefill leg by
-    setting the spelling that it knows to 1, and leaves the caller's beside it.
+    Spellings that disagree are refused. With `least`, the smallest wins instead. That is for a prefill leg: a
+    proxy makes one by setting the spelling that it knows to 1, and leaves the caller's spelling in the body.
     """
     known = api.row.budget
     given = [(name, body[name]) for name in known if body.get(name) is not None][: None if least else 1]

@@ -7,7 +7,10 @@ from turnstile.sessions import owners
 
 
 def owner_of(headers: Headers, gateway: Gateway) -> str:
-    """A hash of the trusted header, or else of the API key. A key that nobody checks names nobody."""
+    """A hash of the header that `owner_header` names, or else of the API key.
+
+    If the server does not check API keys, anyone could send any key, so the owner is anonymous.
+    """
     if (header := gateway.settings.owner_header) and (value := headers.get(header)):
         return owners.of_header(value)
     if gateway.keyed:

@@ -1,4 +1,7 @@
-"""Serving `/v1` a second time, below each trajectory."""
+"""Serving the API at each trajectory's base URL, `/v1/trajectories/ID/v1`.
+
+A request that is sent there is served by the usual route, and its turn is recorded in the trajectory.
+"""
 
 import re
 from dataclasses import replace
@@ -17,22 +20,22 @@ from turnstile.history.policy import Policy, StopWords, Tokens
 
 _TRAJECTORY = "turnstile.trajectory"
 
-# Anthropic's SDK adds a `/v1` of its own to the base URL that OpenAI's takes as it is.
+# The base URL ends in `/v1`, as OpenAI's SDK expects. Anthropic's SDK adds a second `/v1`, so allow that too.
 _BELOW = re.compile("/v1/trajectories/(?P<id>[^/]+)(?:/v1)?(?P<route>/v1/.*)", re.DOTALL)
 
 _SERVED = re.compile(
     "/v1/(chat/completions(/render)?|(responses|messages|models|conversations|requests)(/.*)?)"
 )
-"""The APIs that are recorded, and what their clients call besides. Any other could sample unrecorded."""
+"""The recorded APIs, and other routes that their clients need. Any other API could generate unrecorded."""
 
 
 def trajectory_of(scope: Scope) -> str | None:
-    """The id of the one below which the request was sent."""
+    """The id of the trajectory whose base URL the request was sent to, if any."""
     return scope.get(_TRAJECTORY)
 
 
 def recorded_policy(default: Policy, asked: History, beam_search: bool) -> Policy:
-    """It takes the place of the operator's default. Raises `Refusal` for a request at odds with it."""
+    """The default policy in a trajectory. Raises `Refusal` for a request that could not be recorded."""
     if asked.tokens is Tokens.CANONICAL or asked.stop_words is StopWords.DROP:
         raise Refusal(
             "A trajectory runs under `sampled`, so `history` cannot be `canonical` or `drop`.", "history"
@@ -43,8 +46,8 @@ def recorded_policy(default: Policy, asked: History, beam_search: bool) -> Polic
     return replace(default, stop_words=stop_words, tokens=Tokens.SAMPLED)
 
 
-class Recorded:
-    """Takes the trajectory out of the path. vLLM has checked the API key by now, and intake comes next."""
+class TrajectoryPaths:
+    """Moves a trajectory's id from the path to the scope. Runs after the API key check, before `Intake`."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""The events that a finished response would have streamed, in which each text comes as one delta."""
+"""Rebuilding a stream of events from a finished response. Each text is sent as a single delta."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,14 +14,14 @@ LAST_EVENTS = {
     "incomplete": "response.incomplete",
     "cancelled": "response.incomplete",
 }
-"""By the response's status."""
+"""The type of a stream's last event, for each status of its response."""
 
 _TEXTS = ("output_text", "reasoning_text")
 _CALLS = {
     "function_call": ("arguments", "response.function_call_arguments"),
     "custom_tool_call": ("input", "response.custom_tool_call_input"),
 }
-"""The field that is streamed, and how the types of its events begin."""
+"""For each type of tool call: the field that is streamed, and the prefix of its events' types."""
 
 
 def as_sent(events: Iterable[Event]) -> str:
@@ -29,7 +29,10 @@ def as_sent(events: Iterable[Event]) -> str:
 
 
 def replayed(response: Mapping[str, Any], sent: Progress | None = None, first: int = 0) -> list[Event]:
-    """They are numbered from `first`. If a stream broke off there, they add to what it had `sent`."""
+    """The events of `response`, numbered from `first`.
+
+    To complete a stream that broke off, pass what it had `sent`. The events then hold only the remainder.
+    """
     events: list[Event] = []
     if first == 0:
         begun = {**response, "status": "in_progress", "output": []}
@@ -49,7 +52,7 @@ def replayed(response: Mapping[str, Any], sent: Progress | None = None, first: i
 
 
 def _item_events(item: Item, begun: Item | None) -> Iterator[Event]:
-    """`begun` is as much of the item as has been sent, and the deltas hold only the rest."""
+    """The events of one item. `begun` is the part that has been sent, so the deltas hold only the rest."""
     name, kind = _CALLS.get(item["type"], (None, None))
     if begun is None:
         empty: Event = {name: ""} if name else {"content": []} if item.get("content") else {}
@@ -81,7 +84,7 @@ def _part_events(part: Mapping[str, Any], had: str) -> Iterator[Event]:
 
 
 def _rest(whole: str, sent: str) -> str:
-    """A parser may strip a whole text, and not a streamed one."""
+    """What `whole` adds to `sent`. A parser may have stripped leading white space from `whole` alone."""
     if not whole.startswith(sent):
         sent = sent.lstrip()
     return whole[len(sent) :] if whole.startswith(sent) else ""

@@ -1,7 +1,8 @@
-"""A background response's stream, read from its log.
+"""Resuming a background response's stream, from the log of its events in the store.
 
-The stream is the one that was first sent, with the same sequence numbers. Only if the log breaks off,
-because its process died or lost the store, is the rest made up from the response as it is stored.
+The client gets the events that were first sent, with the same sequence numbers. The log can be incomplete, if
+the process that wrote it died or could not reach the store. The rest of the stream is then rebuilt from the
+stored response.
 """
 
 import asyncio
@@ -21,9 +22,9 @@ from turnstile.sessions.responses import RUNNING
 from turnstile.sessions.session import Sessions
 
 _LAST_BATCH_TIME = 3.0
-"""How long after its response has ended a log may still be completed."""
+"""How long to wait for a log's last events after its response has ended."""
 _QUIET_TIME = 5.0
-"""Without a comment now and then, a proxy gives up on a quiet stream."""
+"""How often a quiet stream gets an SSE comment, without which a proxy would close it."""
 
 _T = TypeVar("_T")
 
@@ -55,11 +56,11 @@ class _Follower:
         self._poll = partial(sessions.responses.poll, owner, response_id, cursor.version)
 
     async def events(self, after: int) -> AsyncGenerator[list[Event], None]:
-        """A page for each look at the store, so that many are empty."""
+        """Polls the log, and yields the new events of each poll. Often there are none."""
         cursor, now = self._cursor, asyncio.get_running_loop().time
         give_up_at = math.inf
         while True:
-            events = await self._patiently(partial(cursor.read, self._sessions.store))
+            events = await self._retrying(partial(cursor.read, self._sessions.store))
             for event in events:
                 if event["type"] in LAST_EVENTS.values():
                     event["response"] = await self._response(self._get)
@@ -69,14 +70,14 @@ class _Follower:
             if cursor.is_behind:
                 continue
             if now() >= give_up_at:
-                yield await self._made_up(after)
+                yield await self._rebuilt(after)
                 return
             if not cursor.has_writer and give_up_at == math.inf and not await self._is_running():
                 give_up_at = now() + _LAST_BATCH_TIME
             await asyncio.sleep(PERIOD)
 
-    async def _patiently(self, read: Callable[[], Awaitable[_T]]) -> _T:
-        """Waits for a store that is down, as the response itself does."""
+    async def _retrying(self, read: Callable[[], Awaitable[_T]]) -> _T:
+        """If the store is down, retry for `commit_time`, as the response's own commit does."""
         now = asyncio.get_running_loop().time
         deadline = now() + self._sessions.settings.commit_time
         while not self._sessions.is_closed:
@@ -89,14 +90,15 @@ class _Follower:
         raise Unavailable("This server is shutting down; resume the stream again.")
 
     async def _response(self, read: Callable[[], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
-        return conforming_response(await self._patiently(read))
+        return conforming_response(await self._retrying(read))
 
     async def _is_running(self) -> bool:
         return (await self._response(self._get))["status"] in RUNNING
 
-    async def _made_up(self, after: int) -> list[Event]:
+    async def _rebuilt(self, after: int) -> list[Event]:
         events = replayed(await self._response(self._poll), self._cursor.progress, self._cursor.next_number)
         if after < self._cursor.next_number:
             return events
-        # The client has had events that were never logged, so no delta is sure to fit. This one has it all.
+        # The client has received events that were never logged, so we cannot tell which text it lacks. Send
+        # only the last event, which holds the whole response.
         return [{**events[-1], "sequence_number": after + 1}]

@@ -17,10 +17,10 @@ class Size(NamedTuple):
     containers: int
     """Objects and arrays."""
     values: int
-    """As counted by the commas between them."""
+    """Estimated as the number of commas outside strings."""
 
     def excess(self, limits: Settings) -> str | None:
-        """The limit that this is past, in words."""
+        """Names the first limit that this size exceeds, for an error message. None if it exceeds none."""
         for count, limit, what in (
             (self.depth, limits.max_json_depth, "levels of nesting"),
             (self.containers, limits.max_json_containers, "objects and arrays"),
@@ -35,7 +35,7 @@ NOTHING = Size(0, 0, 0)
 
 
 def sizes(raw: bytes, step: int, before: Size = NOTHING) -> Iterator[Size]:
-    """The size so far, on top of `before`, after every `step` bytes. Nothing inside a string counts."""
+    """Yields the size so far after every `step` bytes, starting from `before`. Text in strings is skipped."""
     depth, (deepest, containers, values) = 0, before
     in_string = escaped = False
     for start in range(0, len(raw), step):
@@ -56,7 +56,10 @@ def sizes(raw: bytes, step: int, before: Size = NOTHING) -> Iterator[Size]:
 
 
 def _without_escaped(piece: bytes) -> bytes:
-    """With a space for each character that a backslash escapes. Code has thousands, too many for `re`."""
+    """Replace each character that a backslash escapes with a space.
+
+    Source code in a string has thousands of escapes, and `re` would be too slow for so many.
+    """
     codes = np.frombuffer(piece, np.uint8).copy()
     slashes = np.flatnonzero(codes == ord("\\"))
     run_starts = np.maximum.accumulate(slashes * (np.diff(slashes, prepend=-2) > 1))

@@ -1,1 +1,1 @@
-"""Live requests: finding, cancelling, timing out and draining them."""
+"""Live turns: the life of each (start with `turn`), and finding, cancelling and draining them."""

@@ -1,15 +1,16 @@
 """Cancelling a turn, whichever process is serving it.
 
-Cancels travel through one shared folder, the board, which every process with live turns polls. So a
-request that nobody cancels writes nothing, and goes on when the store is down. There are two kinds of post:
+Processes pass cancels to each other through one folder in the store, the *board*, which every process with
+live turns polls. A request does not register itself anywhere. So one that nobody cancels costs no write, and
+keeps running while the store is down. There are two kinds of post on the board:
 
-- A process that does not have the turn posts a *question*, and waits briefly for another to answer it.
-- Retries share an id, and may be on any number of processes. So once a turn has been found, here or
-  elsewhere, a *notice* tells all the others, and nobody waits for that. It spares turns that began after
-  it, because a caller is free to use the id again.
+- A process that does not have the turn posts a *question*, and waits briefly for another process to answer.
+- A request and its retries share an id, and may be running on several processes. So once one such turn has
+  been found, here or elsewhere, a *notice* tells all other processes to cancel theirs. Nobody waits for an
+  answer to it. A caller is free to use the id again, so a notice spares turns that began after the cancel.
 
-A cancel by conversation asks for the turn that holds the conversation's lock, by that lock's token. There is
-only one, so it needs no notice, and it cannot hit the turn that comes next.
+A cancel by conversation posts a question that names the token of the conversation's lock. Only one turn can
+hold that token, so no notice is needed, and the cancel cannot hit the conversation's next turn.
 """
 
 import asyncio
@@ -34,15 +35,15 @@ from turnstile.tasks import Tasks
 _BOARD, _QUESTION, _NOTICE = "cancels", "cancel", "notice"
 _POLL = 0.1
 _ANSWER_TIME = 0.5
-"""After this long with no answer, no process has the turn."""
+"""If a question gets no answer for this long, we conclude that no process has the turn."""
 _HOLDER_TIME = 3.0
-"""How long to wait for an answer from a process that is known to have the turn, and may have died."""
+"""How long to wait for an answer from the process that holds a lock. It may have died."""
 _NOTICE_TIME = 2.0
 """How long a notice stays on the board."""
 _FINISH_TIME = 2.0
 """How long to wait for a cancelled response's last state, which a slow reader can hold up."""
 _STALE = 5.0
-"""The age at which a post must have been left by a process that died, and may not hit a retry."""
+"""A post this old was left by a process that died. It is ignored, or it could cancel a later retry."""
 
 Response = Mapping[str, Any]
 
@@ -63,7 +64,10 @@ class Cancels:
         self._tasks = tasks or Tasks()
 
     async def cancel(self, owner: str, name: str) -> Response | None:
-        """Raises `NotFound` unless the owner has such a live turn. Returns its response, if it has one."""
+        """Cancel the owner's turns whose reply id or `X-Request-Id` is `name`, or raise `NotFound`.
+
+        Returns the last state of the response, if the turn is on the Responses API.
+        """
         content = encode([folder_of("turn", owner, name), time.time()])
         if turns := self._inflight.named(owner, name):
             _abort(turns)
@@ -82,7 +86,7 @@ class Cancels:
             return response
 
     async def cancel_conversation(self, sessions: Sessions, owner: str, conversation_id: str) -> str | None:
-        """Cancel the turn that is running on it, wait until that is stored, and return its reply's id."""
+        """Cancel the conversation's running turn, wait until it is stored, and return its reply's id."""
         lock = Lease(sessions.store, conversation_folder(owner, conversation_id), sessions.settings.lock_time)
         if turns := [
             turn for turn in self._inflight if (held := _lock_of(turn)) and held.place == lock.place
@@ -97,7 +101,7 @@ class Cancels:
         async with _asking(sessions.store, encode([holder.hex(), time.time()])) as post:
             is_held = True
             while await _wait_for(sessions.store, post, "taken", _POLL if is_held else _ANSWER_TIME) is None:
-                if not is_held:  # It has ended by itself, or was an edit of the items.
+                if not is_held:  # The turn has ended by itself, or the lock was held by an edit of items.
                     raise NothingToCancel
                 if _now() > deadline:
                     raise Unavailable("The server that has locked this conversation does not answer.")
@@ -121,11 +125,12 @@ class Cancels:
                 continue
             live = self._by_target() if posts.keys() - seen else {}
             for post in posts.keys() - seen:
-                # Each has a task of its own, so that one which cannot be read holds up no other.
+                # Each post gets a task of its own, so that a malformed post cannot hold up the others.
                 self._tasks.spawn(_carry_out(self._store, post, posts[post], live))
             seen = set(posts)
 
     def _by_target(self) -> dict[str, list[Turn]]:
+        """This process's turns, under every name by which a post can refer to them."""
         targets: dict[str, list[Turn]] = {}
         for turn in self._inflight:
             for name in (turn.id, turn.request_id):
@@ -137,7 +142,7 @@ class Cancels:
 
 
 def _lock_of(turn: Turn) -> Lease | None:
-    """None once it has been committed, though its client may still be reading."""
+    """The turn's lock on its conversation. The commit releases it, though the client may still be reading."""
     lock = turn.session.lock if turn.session else None
     return lock if lock and lock.is_held else None
 
@@ -148,7 +153,7 @@ def _abort(turns: list[Turn]) -> None:
 
 
 async def _last_state(turns: list[Turn]) -> Response | None:
-    """Waits for a stored turn too, so that whoever cancels it can go on from it at once."""
+    """The newest turn's response. Waits for a stored turn to end, so the caller can continue it at once."""
     turn = turns[-1]
     if turn.api.row.is_stored or turn.session:
         with suppress(TimeoutError):
@@ -158,7 +163,7 @@ async def _last_state(turns: list[Turn]) -> Response | None:
 
 @asynccontextmanager
 async def _asking(store: Store, content: bytes) -> AsyncIterator[str]:
-    """Posts a question, and gives the folder in which its answer will be."""
+    """Posts a question, and yields the folder in which its answer will appear."""
     post = new_id(_QUESTION)
     await store.write([Change(_BOARD, put={post: content}, ttl=_STALE, essential=True)])
     try:

@@ -21,7 +21,11 @@ from turnstile.sessions.notebook import Notebook
 
 
 def item_ids(recalled: Sequence[Item], given: Sequence[Item]) -> ItemIds:
-    """A `recalled` item has been given an id if it came without one."""
+    """The ids of the items that the model wrote, among the stored items and the request's own.
+
+    The store gives an id to an item that came without one. So the ids are grouped by reply, to show what the
+    client sent with each, only if nothing was `recalled` from the store.
+    """
     replies = [
         [item["id"] for item in items if isinstance(item.get("id"), str)]
         for by_the_model, items in groupby((*recalled, *given), is_reply)
@@ -31,8 +35,8 @@ def item_ids(recalled: Sequence[Item], given: Sequence[Item]) -> ItemIds:
 
 
 @dataclass(frozen=True, slots=True)
-class Noting:
-    """What the notes of one prompt's replies have in common."""
+class NoteMaker:
+    """Makes the note of each reply to one prompt."""
 
     notebook: Notebook
     memory: Memory
@@ -40,6 +44,7 @@ class Noting:
     transcript: Sequence[Message]
     prompt: Prompt
     with_ids: bool
+    """Whether a note keeps the sampled token ids, as the policy `sampled` needs."""
     is_recorded: bool
 
     def note(self, choice: Choice, reply: Sequence[Message], response: Mapping[str, Any] | None) -> Noted:
@@ -52,13 +57,15 @@ class Noting:
         note = replace(note, dropped_steps=self.prompt.dropped_steps)
         ids = [*choice.prompt, *choice.reply.tokens] if note.sample else []
         items = [item["id"] for item in (response or {}).get("output", ()) if item.get("id")]
-        # Siblings that give the same prompt would still give different masks, if only one sampled its closer.
+        # Two siblings give the same next prompt even if only one of them sampled its end of turn. But their
+        # loss masks differ, so in a trajectory every id counts.
         decisive = ids if self.is_recorded else decisive_ids(note, ids, self.profile)
         return key, with_likeness(note, decisive, messages, replies, self.prompt.notes, items), ids
 
     async def write(self, noted: Noted, reply: Sequence[Message]) -> None:
-        """For a turn that is not stored. The note of one that is goes into its commit."""
-        with suppress(Unavailable):  # The reply is sound; the next turn will fall back, and say so.
+        """Write the note of a turn that is not stored. A stored turn's note is part of its commit."""
+        # The reply is valid without its note. The next turn will fall back, and report that.
+        with suppress(Unavailable):
             await self.notebook.write(*noted, partial(loose_keys, self.memory.scope, self._ending_in(reply)))
 
     def _ending_in(self, reply: Sequence[Message]) -> list[Message]:

@@ -12,7 +12,7 @@ from turnstile.stops.spec import Stops
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """Validated, and with the operator's defaults filled in."""
+    """A request's options, validated and with the operator's defaults filled in."""
 
     stops: Stops = field(default_factory=Stops)
     policy: Policy = field(default_factory=Policy)
@@ -27,9 +27,9 @@ class Options:
     beam_search: bool = False
     wants_prompt_text: bool = False
     disaggregated: bool = False
-    """Whether it is one leg of a request whose prefill and decode run on separate servers."""
+    """Whether prefill and decode run on separate servers, so that this request is one of two legs."""
     trajectory: str | None = None
-    """The id of the one below which it was sent."""
+    """The id of the trajectory whose base URL the request was sent to."""
     closes_thoughts: bool = False
     """Whether a thought that loops is closed, so that the model can answer."""
 
@@ -40,10 +40,10 @@ class Options:
 
 
 def downgrade(policy: Policy, obstacle: Fallback, api: Api) -> Policy:
-    """As much of the policy as `obstacle` allows.
+    """The policy without the parts that `obstacle` makes impossible.
 
-    If the policy came from the server's settings, the request falls back, and that is counted. If the
-    request named it, or it is strict, this raises `Refusal`.
+    If those parts came from the server's settings, the request falls back, and the fallback is counted. If
+    the request named them, or the policy is strict, this raises `Refusal`.
     """
     possible = policy.facing(obstacle)
     if possible != policy and api.row.generates:

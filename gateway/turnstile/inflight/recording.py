@@ -1,8 +1,8 @@
-"""A live turn's part in a trajectory.
+"""Recording a live turn in a trajectory.
 
-Every choice that the engine was given is recorded once. One that its client gets is recorded before its last
-chunk, and if that fails the client gets the error instead. Any other, as after a hang-up, is recorded at the
-turn's close.
+Every choice that the engine was given is recorded once. A choice that the client receives is recorded before
+its last chunk is sent, and if that fails the client gets an error instead. Any other choice, such as one
+whose client hung up, is recorded when the turn closes.
 """
 
 import asyncio
@@ -24,11 +24,14 @@ from turnstile.stops.endings import Cause, Ending
 logger = logging.getLogger(__name__)
 
 _FINISH_REASONS = {Cause.END_OF_TURN: "stop", Cause.STOP: "stop", Cause.ABORT: "abort", Cause.ERROR: "error"}
-"""As chat completions have them. Whatever else cuts a reply is `length` there."""
+"""The `finish_reason` of each cause, as on chat completions. Every other cause gives `length`."""
 
 
 class Recording:
-    """`begin`, `admit` each choice, perhaps `commit` it, and always `close`. Until `begin`, it only reads."""
+    """Call `begin`, then `admit` each choice and perhaps `commit` it, and always `close`.
+
+    Without `begin`, the turn only reads the trajectory's notes, and nothing is recorded.
+    """
 
     def __init__(self, trajectory: Trajectory) -> None:
         self.notes = TreeNotes(trajectory.tree)
@@ -46,13 +49,13 @@ class Recording:
             self._unrecorded[choice] = parent_of(prompt.base) if prompt and prompt.base else None, fallback
 
     async def commit(self, reply_id: str | None, choice: Choice, noted: Noted | None, *, calls: bool) -> None:
-        """Record a choice that the client gets, after any that called built-in tools before it."""
+        """Record a choice that the client receives, after any earlier ones that called built-in tools."""
         rounds = [other for other in self._unrecorded if other.engine_group != choice.engine_group]
         samplings = [self._sampling(reply_id, earlier, calls=True) for earlier in rounds]
         samplings.append(self._sampling(reply_id, choice, noted, calls=calls))
         for taken in (*rounds, choice):
             del self._unrecorded[taken]
-        # A hang-up cancels the caller. The write has to go on, or nobody would know whether it was made.
+        # A hang-up cancels the calling task. Shield the write, or we would not know whether it was made.
         self._writing = asyncio.create_task(self._write(samplings, is_last=not self._unrecorded))
         await asyncio.shield(self._writing)
 
@@ -62,7 +65,7 @@ class Recording:
         try:
             if self._writing:
                 await self._writing
-            # A paused engine turns a choice away before it has sampled anything.
+            # Skip any choice that failed before its first token, as happens when the engine is paused.
             left = [
                 one for one in self._unrecorded if one.reply.tokens or _ending(one).cause is not Cause.ERROR
             ]
@@ -99,7 +102,7 @@ def _output(choice: Choice) -> Output:
     tokens = choice.reply.tokens
     logprobs = (choice.logprobs or [])[: len(tokens)]
     if len(logprobs) < len(tokens):
-        raise Failure("The engine did not give a logprob for every token, so this cannot be recorded.")
+        raise Failure("The engine did not give a logprob for every token, so the turn cannot be recorded.")
     if choice.thinking_budget:
         for position in choice.thinking_budget.forced(choice.prompt, tokens):
             logprobs[position] = None
@@ -107,5 +110,5 @@ def _output(choice: Choice) -> Output:
 
 
 def _ending(choice: Choice) -> Ending:
-    """One that has none by the turn's close is about to be aborted."""
+    """A choice that has no ending when its turn closes is about to be aborted with `Cause.ERROR`."""
     return choice.ending or Ending(Cause.ERROR)

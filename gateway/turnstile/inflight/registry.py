@@ -12,7 +12,7 @@ from turnstile.stops.endings import Cause, Ending
 logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 2.0
-"""How long the replies that a shutdown has cut get to reach their clients."""
+"""How long a shutdown waits for the replies that it has cut to reach their clients."""
 
 
 class Inflight:
@@ -32,7 +32,7 @@ class Inflight:
         return len(self._turns)
 
     def named(self, owner: str, name: str) -> list[Turn]:
-        """The owner's turns with this id; a retry may share it with the attempt before."""
+        """The owner's turns whose reply id or `X-Request-Id` is `name`. Retries can make them several."""
         return [
             turn
             for turn in self
@@ -59,7 +59,7 @@ class Inflight:
     async def drain(self, seconds: float, commit_time: float = 0) -> None:
         """Take no new turn, give the live ones `seconds` to finish, and cut the rest.
 
-        Any that are then still on their way to the store get `commit_time` more.
+        If any turn is then still being stored, wait up to `commit_time` more.
         """
         self.draining = True
         logger.info("Draining %d live requests for up to %g s.", len(self), seconds)
@@ -74,7 +74,7 @@ class Inflight:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), seconds)
 
-    # Released names for what a turn does itself.
+    # These have become methods of `Turn`. They stay here because they were released.
 
     def abort(self, turn: Turn, cause: Cause) -> None:
         turn.abort(cause)

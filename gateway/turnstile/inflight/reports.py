@@ -1,4 +1,7 @@
-"""What the metrics and the log say of a turn. A `request` is quoted, because the caller may pick it."""
+"""Reporting a turn to the metrics and the log.
+
+A caller can choose its request's id, so the log always quotes the id and limits its length.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -16,7 +19,7 @@ class Reports:
     """A turn may have several prompts and choices, but each fallback and abort is reported once."""
 
     def __init__(self, request_id: str | None = None) -> None:
-        """Each line ends with `request_id`, the caller's `X-Request-Id`. Not every reply's id holds it."""
+        """`request_id` is the `X-Request-Id`. Not every reply's id contains it, so each log line adds it."""
         self._caller = f" x_request_id={request_id[:200]!r}" if request_id else ""
         self._reported: set[Fallback | Cause] = set()
 
@@ -49,7 +52,7 @@ class Reports:
             metrics.aborted_generated_tokens.labels(cause).inc(len(choice.reply.tokens))
 
     def abort(self, request: str | None, cause: Cause, choices: Sequence[Choice]) -> None:
-        """Does nothing for a `cause` that is no abort."""
+        """Does nothing for a `cause` that is not an abort."""
         if cause in ABORTS and self._is_new(cause):
             metrics.aborts.labels(cause).inc()
             cut = [choice for choice in choices if choice.ending and choice.ending.cause is cause]

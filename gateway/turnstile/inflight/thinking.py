@@ -1,8 +1,9 @@
 """Which tokens of a reply a thinking budget has forced.
 
 Under `thinking_token_budget`, which is what Anthropic's `budget_tokens` becomes, vLLM's sampler ends a long
-thought itself, and reports the tokens as if the model had chosen them. Its rule depends on the ids alone, so
-it is applied again here: a token is forced if the last thought is still open, and has used up the budget.
+thought itself, and reports the tokens as if the model had chosen them. A trajectory must not train on those
+tokens. The sampler's rule depends on the ids alone, so we find them by applying it again: a token was forced
+if the last thought before it was still open and had used up the budget.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ class ThinkingBudget:
     """The ids that open a thought, and those that close it."""
 
     def forced(self, prompt: Sequence[int], reply: Sequence[int]) -> Iterator[int]:
-        """Their positions in the reply. What the prompt holds of an open thought counts against it."""
+        """The positions of the forced tokens in `reply`. A thought's tokens in the prompt use budget too."""
         start, end, ids = _searchable(self.start), _searchable(self.end), _searchable([*prompt, *reply])
         opened = ids.find(start, max(ids.rfind(start, 0, len(prompt)), 0))
         while opened >= 0:
@@ -31,5 +32,5 @@ class ThinkingBudget:
 
 
 def _searchable(ids: Sequence[int]) -> str:
-    """One character for each id, since only a string can be searched for a run of them."""
+    """One character for each id, so that `str.find` can search for a sequence of ids."""
     return "".join(map(chr, ids))

@@ -1,28 +1,42 @@
-"""The life of a turn, which is a request and its reply. Its verbs stand in the order in which they happen.
+"""The life of a turn, which is one request and its reply. Start reading the project here.
 
-A turn has one choice for each reply that the engine generates. The rules:
+The methods of `Turn` stand in the order in which a request meets them:
 
-1. Every choice ends once, in `finish`, which counts it. It gets there from `advance` if the model, a stop
-   or the engine ended it, and from `abort`, `hang_up` or `fail` if anything else did. Under
-   `loop_in_reasoning: close`, a reply's first loop does not end it if its thought can be closed instead.
+    open      Start the deadline, then lock and read any stored history.
+    prompt    Build the prompt from the messages, under the history policy.
+    admit     Send the prompt to the engine. Each reply that the engine generates for it is a *choice*.
+    advance   Run the tokens of each engine step through the stops and the loop guard.
+    abort     Perhaps end the turn early, from outside: a cancel, a deadline, a hang-up or an error.
+    finish    End a choice, and report it to the metrics and the log.
+    commit    Store the reply as the client saw it.
+    close     Release whatever the turn holds.
 
-2. The first abort's cause stands. It ends the choices that the engine has, and any that it is sent later.
+`Gateway.serving` opens and closes a turn. In between, the hooks in `turnstile_vllm` call the other methods
+as vLLM works on the request. The rules:
 
-3. An aborted turn whose client is still there is *cut*. The client gets the text so far, and that text is
-   committed like any other reply.
+1. Every choice ends exactly once, in `finish`. If the model, a stop, the loop guard or the engine ended it,
+   `advance` calls `finish`. Any other ending begins in `abort`, `hang_up` or `fail`. (Under
+   `loop_in_reasoning: close`, a reply survives its first loop if the looping thought can be closed instead.)
 
-4. A turn that failed, or whose client hung up, is *discarded*. Nothing of it joins a history, because its
-   client will retry and would otherwise find the turn there twice. A background response has no client to
-   lose, once it has been announced. Under `on_disconnect: keep`, a hang-up only cuts the turn.
+2. If a turn is aborted more than once, the first cause counts. The abort ends the choices that the engine
+   already has, and also any choice that is admitted later.
 
-5. A stored turn is committed in one write, before its last chunk is sent. Once that write has begun, only
-   its failure can change the outcome, and it is retried for `commit_time`. A client is never told that a turn
-   was stored unless it was, nor to retry one that may have been.
+3. If a turn is aborted while its client is still connected, the turn is *cut*. The client gets the text so
+   far, and that text is committed like any other reply.
 
-6. `close` always comes, and leaves nothing running.
+4. If a turn fails, or its client hangs up, the turn is *discarded*: nothing of it joins a history. The client
+   is expected to retry, and the history would otherwise hold the turn twice. There are two exceptions. A
+   background response ignores a hang-up once it has been announced, that is, once it can be polled. And under
+   `on_disconnect: keep`, a hang-up only cuts the turn.
 
-Events race: a deadline may fire just after the last token, or a client may leave during the commit. So
-an event that `_TRANSITIONS` does not list for the current state has come too late, and changes nothing.
+5. A stored turn is committed in one write, before its last chunk is sent. Once that write has begun, the turn
+   is stored unless the write itself fails, and the write is retried for up to `commit_time`. A client is
+   never told that a turn was stored unless it was, and never told to retry a turn that may have been stored.
+
+6. `close` is always called, and leaves nothing running.
+
+Events can race: a deadline may fire just after the last token, or a client may leave during the commit.
+`_TRANSITIONS` lists the events that each state accepts. Any other event has come too late, and is ignored.
 """
 
 import asyncio
@@ -55,7 +69,7 @@ from turnstile.history.siblings import Decode
 from turnstile.history.template import Template
 from turnstile.history.truncation import Shortened, Window
 from turnstile.inflight.engine import Choice
-from turnstile.inflight.noting import Noting, item_ids
+from turnstile.inflight.noting import NoteMaker, item_ids
 from turnstile.inflight.options import Options, downgrade
 from turnstile.inflight.recording import Recording
 from turnstile.inflight.reports import Reports
@@ -77,15 +91,15 @@ logger = logging.getLogger(__name__)
 _State = Enum("_State", "OPEN CUT COMMITTING COMMITTED DISCARDED CLOSED")
 _Event = Literal["abort", "hang_up", "fail", "commit", "stored", "close"]
 
-_LIVE: Mapping[_Event, _State] = {
+_WHILE_RUNNING: Mapping[_Event, _State] = {
     "hang_up": _State.DISCARDED,
     "fail": _State.DISCARDED,
     "commit": _State.COMMITTING,
     "close": _State.CLOSED,
 }
 _TRANSITIONS: Mapping[_State, Mapping[_Event, _State]] = {
-    _State.OPEN: {"abort": _State.CUT, **_LIVE},
-    _State.CUT: _LIVE,
+    _State.OPEN: {"abort": _State.CUT, **_WHILE_RUNNING},
+    _State.CUT: _WHILE_RUNNING,
     _State.COMMITTING: {"stored": _State.COMMITTED, "fail": _State.DISCARDED, "close": _State.CLOSED},
     _State.COMMITTED: {"close": _State.CLOSED},
     _State.DISCARDED: {"close": _State.CLOSED},
@@ -95,7 +109,7 @@ _TRANSITIONS: Mapping[_State, Mapping[_Event, _State]] = {
 
 @dataclass(eq=False)
 class Turn:
-    """Anyone may read its fields. Only its own verbs write them."""
+    """One request and its reply. Other code may read the fields, but changes them only through methods."""
 
     api: Api
     owner: str | None
@@ -107,46 +121,51 @@ class Turn:
     """The ASGI request's state."""
     created_at: float = field(default_factory=time.time)
 
-    # What it gathers on the way.
+    # Filled in as the turn goes on.
     session: Session | None = None
+    """The turn's access to stored history. None unless the request reads or writes any."""
     declared: Sequence[Item] = field(default=(), kw_only=True)
-    """Its `additional_tools` items, which vLLM takes out of the request before any hook sees it."""
+    """The request's `additional_tools` items. vLLM removes them from the request before any hook runs."""
     seal: Seal | None = field(default=None, kw_only=True)
-    """For its reasoning, if it asked for `encrypted_content`."""
+    """Encrypts the reply's reasoning, if the client is to get it as `encrypted_content`."""
     id: str | None = None
+    """The id by which the client knows the reply."""
     profile: Profile | None = None
     """None for a raw completion."""
     memory: Memory | None = None
+    """Where the notes of earlier replies are found. None unless the history policy needs notes."""
     recalled: Sequence[Item] = field(default=(), kw_only=True)
-    """The stored items that its prompt begins with."""
+    """The stored items that the prompt begins with."""
     given: Sequence[Item] = field(default=(), kw_only=True)
-    """The items that its request brought, before vLLM made up an id for each that had none."""
+    """The request's items as the client sent them, before vLLM makes up an id for each that has none."""
     transcript: Sequence[Message] = ()
+    """The messages that the prompt is built from, with markers removed from the ends of resent replies."""
     prompt: Prompt | None = None
     history_fallback: Fallback | None = field(default=None, kw_only=True)
-    """Why its prompt was not built under the policy in force."""
+    """Why the prompt could not be built under the history policy. None if it could."""
     prompts_begun: int = 0
+    """How many prompts have entered `admit`. A batch has several, and so has a reply with built-in tools."""
     choices: list[Choice] = field(default_factory=list)
     response: Mapping[str, Any] | None = None
-    """The latest state of a Responses API object."""
+    """On the Responses API, the latest state of the response object."""
     done: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set once `response` is final."""
+    """Set once `response` is final, or at the latest when the turn closes."""
 
-    # Why it was cut or discarded.
+    # Why the turn was cut or discarded.
     refusal: Refusal | None = None
     aborted: Cause | None = None
     client_gone: bool = False
 
     worker: asyncio.Task[None] | None = None
-    """Carries on a background response once its request has been answered."""
+    """The task that runs a background response, which goes on after its HTTP request has been answered."""
 
     def __post_init__(self) -> None:
         self.history_fallback = self.options.policy.fallback
         self._state = _State.OPEN
         self._end_choices: Callable[[Turn, Cause], None] = lambda turn, cause: None
         self._deadline: asyncio.TimerHandle | None = None
-        self._interrupt = asyncio.Event()
-        self._noting: Noting | None = None
+        self._abort_event = asyncio.Event()
+        self._note_maker: NoteMaker | None = None
         self._recording: Recording | None = None
         self._announced = False
         self._finished = 0
@@ -158,43 +177,44 @@ class Turn:
 
     @property
     def cancellable(self) -> bool:
-        """Beam search is a series of one-token requests, which vLLM drives and we leave alone."""
+        """Whether it can be aborted. A beam search cannot: vLLM runs it as a series of one-token requests."""
         return self.api.row.generates and not self.options.beam_search
 
     @property
     def dropped_turns(self) -> int | None:
-        """How many turns truncation left out, if it was asked for."""
+        """How many of the oldest turns were dropped. None unless the request asked for truncation."""
         return self.prompt.dropped if self.prompt and self.options.truncate else None
 
     @property
     def dropped_steps(self) -> int | None:
-        """And how many steps of the turns that stayed."""
+        """How many steps were dropped from the remaining turns. None unless truncation was asked for."""
         return self.prompt.dropped_steps if self.prompt and self.options.truncate else None
 
     @property
     def continuation(self) -> Continuation | None:
+        """The stored cut reply that this turn continues, if there is one."""
         return self.session.continuation if self.session else None
 
     @property
     def holder(self) -> str | None:
-        """The id of the conversation or response in which its items can be found afterwards."""
+        """The id of the conversation or response in which the turn's items will be stored."""
         storage = self.options.storage
         return storage.conversation or (self.id if storage.store else None)
 
     @property
     def is_keyed(self) -> bool:
-        """Whether it came with an `Idempotency-Key`, and stores something."""
+        """Whether the request has an `Idempotency-Key` and stores something."""
         return bool(self.session and self.session.claim)
 
     @property
     def is_recorded(self) -> bool:
-        """Whether what is sampled for it joins a trajectory."""
+        """Whether the turn's tokens are recorded in a trajectory."""
         return bool(self.options.trajectory) and self.api.row.generates and not self.options.storage.read_only
 
     @property
     def is_being_stored(self) -> bool:
-        """Whether its reply has ended, and is on its way to the store."""
-        if self.is_recorded:  # Even if it was discarded.
+        """Whether the reply has ended, and is still to be written to the store."""
+        if self.is_recorded:  # A trajectory records even a discarded turn.
             return not self.unfinished
         return self.options.storage.writes and self._state in (_State.CUT, _State.COMMITTING)
 
@@ -203,7 +223,7 @@ class Turn:
         return self.id or self.request_id
 
     def _move(self, event: _Event) -> bool:
-        """False if the event has come too late."""
+        """Change state according to `_TRANSITIONS`. Returns False if the event has come too late."""
         if state := _TRANSITIONS[self._state].get(event):
             self._state = state
         return state is not None
@@ -217,7 +237,7 @@ class Turn:
             self._deadline = asyncio.get_running_loop().call_later(seconds, self.abort, Cause.DEADLINE)
 
     async def load(self, sessions: Sessions | None) -> None:
-        """Lock and read the stored history that the request continues, if there is one."""
+        """Lock and read the stored history that the request continues, and open its trajectory, if any."""
         if self.options.storage:
             assert sessions is not None
             assert self.owner is not None
@@ -234,19 +254,23 @@ class Turn:
         self.declared = items
 
     def take_items(self, items: Sequence[Item]) -> None:
+        """Only notes need these items, so they are not kept under a policy that uses no notes."""
         self.given = items if self.options.policy.needs_notes else ()
 
     def seal_with(self, seal: Seal | None) -> None:
         self.seal = seal
 
-    # Build the prompt
+    # Prompt
 
     def recall(
         self, inputs: Sequence[Item], field: str, *, continues: bool, from_text: bool
     ) -> Sequence[Item]:
-        """Take the request's own items, and return the stored ones that go before them in the prompt.
+        """Give the request's own items to the session, and return the stored items that precede them.
 
-        If it `continues` and has no items, a cut reply at the end becomes the `continuation`.
+        `field` names the part of the request that holds `inputs`. `continues` says that the reply is to
+        extend the last message. If there are no `inputs`, that is a cut reply at the end of the stored
+        history, which becomes the `continuation`. `from_text` says that the model's template renders text,
+        so that the cut reply's exact text can be put in the prompt.
         """
         assert self.session is not None
         self.session.take(held(inputs, self.holder), field, continues=continues)
@@ -265,7 +289,10 @@ class Turn:
         escape: Callable[[Sequence[Span]], Awaitable[str]] | None = None,
         decode: Decode | None = None,
     ) -> Prompt:
-        """Apply the history policy to the transcript. `escape` gives the prompt's text for a cut reply."""
+        """Build the prompt for `messages` under the history policy, truncated to `window` if one is given.
+
+        If the turn continues a cut reply, `escape` turns that reply into text for the prompt.
+        """
         policy = self.options.policy
         if policy != Policy() and has_media(messages):
             policy = downgrade(policy, Fallback.MEDIA, self.api)
@@ -294,7 +321,7 @@ class Turn:
             self.prompt = await under_policy(self.transcript, template)
         if notebook and self.memory:
             with_ids = policy.tokens is Tokens.SAMPLED
-            self._noting = Noting(
+            self._note_maker = NoteMaker(
                 notebook, self.memory, profile, self.transcript, self.prompt, with_ids, self.is_recorded
             )
         if self.api.row.generates:
@@ -304,31 +331,35 @@ class Turn:
         return self.prompt
 
     def take_shortened(self, kept: Shortened) -> None:
-        """In place of `build_prompt`, for a prompt that no template renders and so no policy applies to."""
+        """Replaces `build_prompt` for Harmony. No chat template renders its prompts, so no policy applies."""
         self.prompt = Prompt(kept.messages, dropped=kept.turns, dropped_steps=kept.steps)
 
     def check_prompt(self, ids: Sequence[int]) -> None:
-        """vLLM may cut the sampled ids, or put a request's own in their place. `ids` are what it made."""
+        """Report a fallback if `ids`, which vLLM will send to the engine, are not the ids that we built.
+
+        vLLM may have truncated our ids, or replaced them with ids that came in the request.
+        """
         if self.prompt and (built := self.prompt.ids) is not None and list(ids) != built:
             self.prompt = replace(self.prompt, base=None)
             self._fall_back(Fallback.TRUNCATED if len(ids) < len(built) else Fallback.CHANGED)
 
     def _fall_back(self, reason: Fallback) -> None:
+        """Count a fallback. Raises `Refusal` instead if the policy is strict."""
         self.options.policy.allow(reason)
         self.history_fallback = reason
         if self.api.row.generates:
             metrics.history_fallbacks.labels(reason).inc()
 
     def begin(self, reply_id: str, response: Mapping[str, Any] | None = None) -> None:
-        """Take the id by which the client knows the reply, and on the Responses API its first state."""
+        """Set the reply's id and, on the Responses API, the first state of the response object."""
         self.id, self.response = reply_id, response or self.response
 
     def detach(self, work: Coroutine[Any, Any, None]) -> None:
-        """Go on in the background, where `work` reads the reply in the client's place."""
+        """Make this a background response. `work` reads the reply in place of the client."""
         self.worker = asyncio.create_task(work)
 
     async def announce(self) -> bool:
-        """Let a background response be polled. False if it has failed, or its client has left, instead."""
+        """Store a background response so that it can be polled. False if the turn has been discarded."""
         if self.session and self.response and not self.refusal:
             try:
                 await self.session.announce(self.response)
@@ -341,12 +372,16 @@ class Turn:
 
     @asynccontextmanager
     async def admit(self, choices: int = 1) -> AsyncIterator[Callable[[Choice], None]]:
-        """Within this, one prompt is sent to the engine. Call what it gives with each of its `choices`."""
+        """Wraps the sending of one prompt to the engine, which will generate `choices` replies to it.
+
+        Yields a function that the caller must call with each `Choice`.
+        """
         self.prompts_begun += 1
         await wait_in_line((self.prompts_begun - 1) * choices)
         if self._state is _State.CLOSED:
-            raise Failure("The request was over before the engine got it.")
-        self._reports.fallback(self._name, self.history_fallback)  # Only now does the reply have an id.
+            raise Failure("The request ended before it reached the engine.")
+        # These are logged here, and not while the prompt is built, because the reply had no id then.
+        self._reports.fallback(self._name, self.history_fallback)
         if self.prompt and self.options.truncate:
             self._reports.truncation(self._name, self.prompt)
         entering: list[Choice] = []
@@ -369,10 +404,11 @@ class Turn:
     # Advance
 
     def advance(self, choice: Choice, tokens: Sequence[int], ended: Cause | None = None) -> int:
-        """Take one step's tokens, and return how many of them belong to the reply.
+        """Take the tokens of one engine step, and return how many of them belong to the reply.
 
-        `ended` is given if the engine itself has ended the choice with this step. If the step leaves
-        `choice.forced` set, those ids follow the kept ones, and the engine has to go on from them.
+        `ended` is given if the engine itself has ended the choice with these tokens. If this call closes a
+        looping thought, it sets `choice.forced`. Those ids follow the tokens that were kept, and the caller
+        must make the engine continue from them.
         """
         try:
             kept = choice.reply.advance(tokens, engine_stopped=ended is Cause.END_OF_TURN)
@@ -380,7 +416,7 @@ class Turn:
             if cause is Cause.LOOP and self._close_thought(choice):
                 ended = None
         except Exception:
-            # This runs in the one task that serves every stream, so nothing may escape it.
+            # One task handles the output of every request, so an exception here would fail them all.
             logger.exception("Matching failed, and request %.200r with it.", self.id)
             self.finish(choice, Ending(Cause.ERROR))
             return 0
@@ -389,7 +425,8 @@ class Turn:
         return kept
 
     def _close_thought(self, choice: Choice) -> bool:
-        # The rounds between built-in tools are choices too, but they make up one reply.
+        """Try to end a looping thought with its closing marker. This is done at most once for a reply."""
+        # With built-in tools, one reply is a series of choices, each with a prompt of its own.
         rounds = [one for one in self.choices if one is choice or one.engine_group != choice.engine_group]
         if any(one.forced for one in rounds) or not choice.find_marker:
             return False
@@ -404,12 +441,15 @@ class Turn:
     # Abort
 
     def abort(self, cause: Cause) -> None:
-        """End the reply now. A stalled reader is no reason to end a background response."""
+        """Cut the reply now.
+
+        A background response does not depend on its reader, so it ignores `Cause.STALLED`.
+        """
         if self.cancellable and not (self._announced and cause is Cause.STALLED) and self._move("abort"):
             self._cut(cause)
 
     def hang_up(self, cause: Cause = Cause.DISCONNECT) -> None:
-        """The client has left, or has been dropped for not reading."""
+        """The client has left, or its connection was closed because it stopped reading."""
         if self._announced:
             return
         if self.options.storage.keep:
@@ -419,7 +459,7 @@ class Turn:
             self._cut(cause)
 
     async def fail(self, refusal: Refusal | None = None) -> None:
-        """The client gets an error instead of the reply. A background response keeps `refusal` for it."""
+        """Discard the turn, whose client gets an error. A background response stores `refusal` instead."""
         if self._move("fail"):
             self.refusal = refusal = refusal or Failure()
             self._cut(Cause.ERROR)
@@ -429,19 +469,20 @@ class Turn:
                     await self.session.fail(self.response)
 
     async def wait_for_abort(self) -> None:
-        """For work between two choices, such as a built-in tool's, which the engine cannot end."""
-        await self._interrupt.wait()
+        """Returns once the turn is aborted. For work outside the engine, such as a built-in tool's call."""
+        await self._abort_event.wait()
 
     def _cut(self, cause: Cause) -> None:
+        """End the choices that have been admitted. `admit` ends any that come later."""
         if self.cancellable and self.aborted is None:
             self.aborted = cause
-            self._interrupt.set()
+            self._abort_event.set()
             self._end_choices(self, cause)
 
     # Finish
 
     def finish(self, choice: Choice, ending: Ending) -> None:
-        """The one way in which a choice ends."""
+        """End a choice, unless it has ended already. Aborts are reported once all the choices have ended."""
         if choice.ending:
             return
         choice.ending, choice.ended_at = ending, time.time()
@@ -461,9 +502,10 @@ class Turn:
         response: Mapping[str, Any] | None = None,
         result: Result | None = None,
     ) -> None:
-        """Keep a finished `reply` as the client saw it. If this raises, the client must get the error.
+        """Store a finished `reply` as the client saw it. If this raises, the client must get the error.
 
-        `result` is what a repeat of a chat that `is_keyed` is answered with.
+        Even a turn that is not stored may leave a note, or be recorded in a trajectory. `result` is given for
+        a chat with an `Idempotency-Key`, and is the answer that a repeat of the request will get.
         """
         if self.client_gone:
             return
@@ -506,8 +548,8 @@ class Turn:
             noted = await self._record(choice, reply, response, outputs)
             await self.session.commit(outputs, noted, response, cut, result)
             self._move("stored")
-        elif (noted := await self._record(choice, reply, response)) and self._noting:
-            await self._noting.write(noted, reply)
+        elif (noted := await self._record(choice, reply, response)) and self._note_maker:
+            await self._note_maker.write(noted, reply)
 
     async def _record(
         self,
@@ -516,21 +558,24 @@ class Turn:
         response: Mapping[str, Any] | None,
         stored: Sequence[Item] = (),
     ) -> Noted | None:
-        """The reply's note, unless a trajectory has taken it together with the choice."""
+        """Make the reply's note, and return it for the caller to store.
+
+        In a trajectory, the note is recorded together with the choice instead, and None is returned.
+        """
         if self._recording is None:
-            return self._noting.note(choice, reply, response) if self._noting else None
-        # Conversations share a trajectory's notes, so the ids of their items have to tell them apart.
+            return self._note_maker.note(choice, reply, response) if self._note_maker else None
+        # All conversations in a trajectory share its notes, so a note needs item ids to tell replies apart.
         items = response["output"] if response else stored
         calls = any(message.get("tool_calls") for message in reply)
         calls = calls or any(item["type"] == "function_call" for item in items)
-        noted = self._noting.note(choice, reply, {"output": items}) if self._noting else None
+        noted = self._note_maker.note(choice, reply, {"output": items}) if self._note_maker else None
         await self._recording.commit(self.id, choice, noted, calls=calls)
         return None
 
     # Close
 
     async def unload(self) -> None:
-        """Give up what `load` took, once a background response has run to its end."""
+        """Release what `load` acquired. If this is a background response, wait for it to end first."""
         try:
             if self.worker:
                 await self.worker
@@ -546,9 +591,9 @@ class Turn:
                 await self._recording.close(self.id)
 
     def close(self) -> None:
-        """Nobody is reading any more, so whatever still runs is aborted."""
+        """End the turn. Nobody reads its reply any more, so any choice that still runs is aborted."""
         if self._move("close") and self.aborted and not (self.choices or self.refusal):
-            metrics.endings.labels(self.aborted).inc()  # It never reached the engine.
+            metrics.endings.labels(self.aborted).inc()  # There is no choice for `finish` to count.
             self._reports.abort(self._name, self.aborted, ())
         self._cut(Cause.ERROR)
         if self.api.row.generates:
@@ -559,4 +604,4 @@ class Turn:
 
 
 current_turn: ContextVar[Turn | None] = ContextVar("turnstile_turn", default=None)
-"""Carries the turn through vLLM's own code, from intake to the hooks."""
+"""The turn being served. It is set before vLLM's route runs, so that our hooks inside vLLM can find it."""

@@ -8,14 +8,17 @@ from contextlib import suppress
 from typing import NoReturn
 
 _LONGEST_EXCUSE_SECONDS = 3600.0
-"""A weight update can hang too, and only its length tells it from a slow one."""
+"""After this long, silence is no longer excused. Only time tells a hung weight update from a slow one."""
 
 
 class Watchdog:
-    """Pings an engine, which answers between steps, whenever `busy` says so.
+    """Pings an engine while `busy` returns True. It is `stuck` if a ping takes over `patience` seconds.
 
-    Waiting for tokens instead would mistake a long prefill, or a pause, for a hang. While the engine is
-    `excused`, it is known to be doing something that keeps it from answering, and `patience` starts afresh.
+    An engine answers a ping between two of its steps. Watching for tokens instead would mistake a long
+    prefill, or a pause, for a hang.
+
+    `excused` returns True while the engine is known to be doing something that keeps it from answering, such
+    as a weight update. The `patience` is counted from the end of that.
     """
 
     def __init__(
@@ -58,5 +61,5 @@ class Watchdog:
                     self._asked = None
 
     async def _ask(self) -> None:
-        with suppress(Exception):  # An engine that is dead reports that itself.
+        with suppress(Exception):  # A dead engine is noticed elsewhere.
             await self._ping()

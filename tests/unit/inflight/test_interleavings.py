@@ -73,7 +73,7 @@ class Turns(RuleBasedStateMachine):
     @precondition(lambda self: len(self.live()) < 3 and not self.world.gateway.inflight.draining)
     @rule(kind=st.sampled_from(KINDS), ready=st.booleans())
     def arrive(self, kind, ready):
-        """One that is `ready` goes as far as the engine, so that short runs reach the commit too."""
+        """A `ready` request goes straight to the engine, so that even short runs reach the commit."""
         storage = Storage(
             conversation=self.conversation if "conversation" in kind or kind == "prefill" else None,
             store="response" in kind or "background" in kind,
@@ -210,7 +210,7 @@ class Turns(RuleBasedStateMachine):
             if told is None and request.left.is_set() and request in self.left_while_committing:
                 continue  # It was told nothing, and the write may have landed or not.
             if request in self.left_while_loading and request.turn.aborted is not Cause.DISCONNECT:
-                continue  # The same, as it had been cut, and so went to its commit before anyone looked.
+                continue  # Likewise: it was already cut, so its commit began before the hang-up was seen.
             assert (response or {}).get("text") == (told if storage.store else None)
             text, item = history.get(request.question, (None, None))
             assert text == (told if storage.conversation and not storage.read_only else None)

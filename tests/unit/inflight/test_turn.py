@@ -88,7 +88,7 @@ def test_a_program_that_replaces_cut_ends_the_choices_of_an_aborted_turn_itself(
 
 
 def cancel(world, name):
-    """Through the first replica, with time for every other to poll."""
+    """Cancel through the first replica, and give every other replica time to poll."""
     asked = world.start(world.gateway.cancels.cancel(OWNER, name))
     for _ in range(10):
         world.wait(0.1)

@@ -1,4 +1,4 @@
-"""When an engine that does not answer is stuck, on a clock that moves only when told to."""
+"""When a silent engine counts as stuck, on a clock that moves only when told to."""
 
 import asyncio
 from types import SimpleNamespace

@@ -75,7 +75,7 @@ class HeldStore:
         return await answer
 
     async def land(self):
-        """Even if its writer has been cancelled since, as on SQLite's own thread."""
+        """Make the oldest held write, even if its task has been cancelled, as SQLite's thread would."""
         changes, expect, answer = self.writes.popleft()
         result = await self._run(self._store.write(changes, expect))
         if not answer.done():
@@ -96,7 +96,7 @@ class World:
 
     def replica(self):
         model = Model(["model"], "model", PLAN.vocabulary, Profile())
-        # Leases are renewed by our clock but expire by the real one, so neither may happen in a test.
+        # Leases are renewed by our clock but expire by the real one, so make them too long for either.
         settings = Settings(lock_time=1e9, stall_time=1e9)
         self.gateways.append(self.do(Gateway, settings, model, self.store, keyed=False, engine=self.engine))
         return self.gateways[-1]
@@ -105,7 +105,7 @@ class World:
         return self.loop.run_until_complete(work)
 
     def do(self, function, *args, **kwargs):
-        """Call it on the loop, and run until every task is waiting for the test."""
+        """Call `function` on the loop, and run until every task is waiting for the test."""
 
         async def call():
             return function(*args, **kwargs)
@@ -123,7 +123,7 @@ class World:
         self.do(lambda: None)
 
     def finish(self, work):
-        """Run it to its end, letting as much time pass as it needs."""
+        """Run `work` to its end, letting as much time pass as it needs."""
         task = self.start(work)
         while not task.done():
             self.wait(1)

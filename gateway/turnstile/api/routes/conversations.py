@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
-from turnstile.api.inputs import opened
+from turnstile.api.inputs import decrypted
 from turnstile.api.routes.dependencies import Owner, TheClaim, TheKeys, TheMediaFault, TheSessions
 from turnstile.api.routes.new_items import (  # noqa: F401 - The first release had these names here.
     CallItem,
@@ -55,7 +55,9 @@ class Fork(BaseModel):
     model_config = ConfigDict(extra="forbid")  # A misspelt `before` would otherwise copy everything.
 
     before: str | None = Field(default=None, description="The id of the first item to leave out.")
-    metadata: Metadata | None = Field(default=None, description="By default, that of the original.")
+    metadata: Metadata | None = Field(
+        default=None, description="By default, the original's metadata is copied."
+    )
 
 
 async def _items(conversation_id: str, sessions: Sessions, owner: str) -> list[Item]:
@@ -63,7 +65,7 @@ async def _items(conversation_id: str, sessions: Sessions, owner: str) -> list[I
     return items_of((await sessions.conversations.load(owner, conversation_id)).entries)
 
 
-async def _stored(
+async def _prepared(
     given: Iterable[BaseModel],
     history: Sequence[Item],
     sessions: Sessions,
@@ -71,9 +73,9 @@ async def _stored(
     keys: Keys,
     fault: MediaFault,
 ) -> tuple[list[Item], list[Item]]:
-    """The items as they are to be listed, and those of them that the `history` does not have yet."""
+    """Validate items for storing. Returns all of them, and those that `history` does not have yet."""
     items = [item.model_dump(by_alias=True, exclude_none=True) for item in given]
-    items = opened(await resolved(items, "items", sessions, owner, history), "items", keys, owner)
+    items = decrypted(await resolved(items, "items", sessions, owner, history), "items", keys, owner)
     known = originals(items, history)
     listed = [original or normalised(item, "items") for item, original in zip(items, known, strict=True)]
     await check_usable(listed, fault)
@@ -90,13 +92,13 @@ async def create_conversation(
     keys: TheKeys = NO_KEYS,
 ) -> Any:
     body = body or NewConversation()
-    items, _ = await _stored(body.items or (), (), sessions, owner, keys, media_fault)
+    items, _ = await _prepared(body.items or (), (), sessions, owner, keys, media_fault)
     return (await sessions.conversations.create(owner, body.metadata or {}, items, claim)).public
 
 
 @router.get("")
 async def list_conversations(page: Page, sessions: TheSessions, owner: Owner) -> Any:
-    """The caller's, by when they were created."""
+    """List the caller's conversations, ordered by the time of their creation."""
     heads = await sessions.conversations.page(
         owner, page.after, page.limit + 1, newest_first=page.order == "desc"
     )
@@ -129,7 +131,7 @@ async def fork_conversation(
     body: Fork | None = None,
     claim: TheClaim = None,
 ) -> Any:
-    """A new conversation with this one's items, or with those before one of them."""
+    """Copy a conversation. With `before`, the copy holds only the items that precede that item."""
     body = body or Fork()
     return (
         await sessions.conversations.fork(owner, conversation_id, body.before, body.metadata, claim)
@@ -147,7 +149,7 @@ async def create_items(
     keys: TheKeys = NO_KEYS,
 ) -> Any:
     history = await _items(conversation_id, sessions, owner)
-    listed, new = await _stored(body.items, history, sessions, owner, keys, media_fault)
+    listed, new = await _prepared(body.items, history, sessions, owner, keys, media_fault)
     stored = {item["id"]: own for item, own in zip(new, held(new, conversation_id), strict=True)}
     added = listing([stored.get(item["id"], item) for item in listed])
     recorded = (claim, {"body": added}) if claim else None

@@ -1,4 +1,4 @@
-"""What the routes ask FastAPI for. All are coroutines, because it runs a plain function on a thread."""
+"""The routes' dependencies. All are coroutines, because FastAPI would run a plain function on a thread."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The items that a client may add to a conversation: a caller's own, and all that this server returns."""
+"""The items that a client may add to a conversation: its own input, and any item that this server returns."""
 
 from typing import Annotated, Any, Literal
 

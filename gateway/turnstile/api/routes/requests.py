@@ -41,7 +41,7 @@ class CancelledTurn(BaseModel):
 
 @router.get("/requests")
 async def list_requests(gateway: TheGateway, owner: Owner) -> LiveRequests:
-    """The caller's live requests in this process. `id` is null until the prompt has been built."""
+    """List the caller's live requests in this API process. `id` is null until the prompt has been built."""
     return LiveRequests(
         data=[
             LiveRequest(
@@ -63,7 +63,7 @@ async def list_requests(gateway: TheGateway, owner: Owner) -> LiveRequests:
     responses={404: {"description": "The caller has no such live request."}},
 )
 async def cancel_request(request_id: str, gateway: TheGateway, owner: Owner) -> Cancelled:
-    """Cancel by the reply's id, or by the `X-Request-Id` that the request was sent with."""
+    """Cancel a live request, given its reply's id or the `X-Request-Id` that it was sent with."""
     await gateway.cancels.cancel(owner, request_id)
     return Cancelled(id=request_id)
 
@@ -75,6 +75,6 @@ async def cancel_request(request_id: str, gateway: TheGateway, owner: Owner) -> 
 async def cancel_turn(
     conversation_id: str, gateway: TheGateway, sessions: TheSessions, owner: Owner
 ) -> CancelledTurn:
-    """Cancel the turn that is running on a conversation. The answer has its reply's id."""
+    """Cancel the turn that is running on a conversation. `id` in the answer is the id of its reply."""
     reply_id = await gateway.cancels.cancel_conversation(sessions, owner, conversation_id)
     return CancelledTurn(id=reply_id, conversation=conversation_id)

@@ -1,6 +1,7 @@
-"""Stored responses. These routes take the place of vLLM's own, whose store knows no owners.
+"""Stored responses. These routes replace vLLM's own, whose store does not keep owners apart.
 
-An earlier release may have stored a response, or be running it, so each is made to conform on its way out.
+A response may have been stored by an earlier release, or be running on one. So every response passes through
+`conforming_response` before it is returned.
 """
 
 from contextlib import suppress
@@ -19,7 +20,7 @@ from turnstile.sessions.responses import RUNNING
 router = APIRouter(prefix="/v1/responses/{response_id}", tags=["responses"])
 
 _CANCEL_TRIES = 6
-"""Each waits half a second. If a response is stored as running, some process has it, and may be busy."""
+"""A response stored as running is on some process, which may be too busy to answer in one try's 0.5 s."""
 
 
 @router.get("")
@@ -30,7 +31,11 @@ async def retrieve_response(
     stream: bool = False,
     starting_after: Annotated[int | None, Query(ge=-1, lt=2**53)] = None,
 ) -> Any:
-    """With `stream`, a background response's events: all, or those that follow `starting_after`."""
+    """Get a stored response.
+
+    With `stream`, get a background response's events instead: all of them, or those whose sequence number is
+    above `starting_after`.
+    """
     if not stream:
         return conforming_response(await sessions.responses.poll(owner, response_id))
     if not (await sessions.responses.get(owner, response_id)).get("background"):
@@ -54,7 +59,7 @@ async def list_input_items(response_id: str, page: Page, sessions: TheSessions, 
 
 @router.post("/cancel")
 async def cancel_response(response_id: str, gateway: TheGateway, owner: Owner) -> Any:
-    """Cancel a response, in the background or not. One that has ended already is returned as it is."""
+    """Cancel a response, even one that is not in the background. One that has ended is returned as it is."""
     for _ in range(_CANCEL_TRIES):
         with suppress(NotFound):
             if live := await gateway.cancels.cancel(owner, response_id):

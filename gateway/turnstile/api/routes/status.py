@@ -12,6 +12,7 @@ router = APIRouter(tags=["turnstile"])
 
 @router.get("/ready", responses={503: {"description": "Draining, paused, sleeping, scaling, stuck or dead."}})
 async def ready(gateway: TheGateway) -> JSONResponse:
+    """The readiness probe: whether this server should be sent requests. If not, `status` says why."""
     draining = "draining" if gateway.inflight.draining else None
     trouble = draining or gateway.engine_trouble() or gateway.engine.suspension()
     return JSONResponse({"status": trouble or "ready"}, 503 if trouble else 200)
@@ -19,7 +20,7 @@ async def ready(gateway: TheGateway) -> JSONResponse:
 
 @router.get("/live", responses={503: {"description": "The engine is stuck or dead."}})
 async def live(gateway: TheGateway) -> JSONResponse:
-    """Whether a restart would help. A server that is draining is going down by itself."""
+    """The liveness probe: fails if the server needs a restart. It never fails during a drain."""
     trouble = None if gateway.inflight.draining else gateway.engine_trouble()
     return JSONResponse({"status": trouble or "live"}, 503 if trouble else 200)
 

@@ -1,4 +1,4 @@
-"""Making, reading and deleting trajectories. `turnstile.api.recorded` serves what lies below one."""
+"""Creating, reading and deleting trajectories. `turnstile.api.recorded` serves their base URLs."""
 
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal
@@ -17,7 +17,7 @@ from turnstile.sessions.trajectories.stored import Snapshot
 router = APIRouter(prefix="/v1/trajectories", tags=["trajectories"])
 
 _SLICE = 8192
-"""So many numbers are written in well under a millisecond."""
+"""How many numbers are serialised between two pauses. That takes well under a millisecond."""
 _TURNS_IN_A_SLICE = 128
 
 
@@ -29,9 +29,9 @@ class TrajectoryHead(BaseModel):
     id: str
     object: Literal["trajectory"] = "trajectory"
     created_at: int
-    base_url: str = Field(description="What is sent below this URL is served as at /v1, and recorded.")
-    running_turns: int = Field(description="Requests that have begun, and are not yet in `rollouts`.")
-    lost_turns: int = Field(description="Requests that began, and could not be recorded.")
+    base_url: str = Field(description="Use this in place of the server's /v1 to have requests recorded.")
+    running_turns: int = Field(description="How many requests have begun but are not yet in `rollouts`.")
+    lost_turns: int = Field(description="How many requests began but could not be recorded.")
 
 
 class RolloutBody(BaseModel):
@@ -57,7 +57,10 @@ async def create_trajectory(
 async def retrieve_trajectory(
     trajectory_id: str, request: Request, sessions: TheSessions, owner: Owner
 ) -> Any:
-    """One rollout for each leaf of the tree of turns, in the order in which they were recorded."""
+    """Get a trajectory with its rollouts, in the order in which they were recorded.
+
+    The turns form a tree, in which a turn's parent is the turn that it continues. Each leaf gives a rollout.
+    """
     snapshot = await sessions.trajectories.read(owner, trajectory_id)
     return StreamingResponse(_written(snapshot, _head(snapshot, request)), media_type="application/json")
 
@@ -79,7 +82,10 @@ def _head(snapshot: Snapshot, request: Request) -> TrajectoryHead:
 
 
 async def _written(snapshot: Snapshot, head: TrajectoryHead) -> AsyncIterator[bytes]:
-    """A `TrajectoryBody`, a slice at a time. Rollouts repeat what they share, so it can dwarf the tree."""
+    """Serialise a `TrajectoryBody` a slice at a time.
+
+    Each rollout repeats the turns that it shares with others, so the JSON can be far larger than the tree.
+    """
     yield to_json(head).removesuffix(b"}") + b',"rollouts":['
     for number, rollout in enumerate(rollouts_of(snapshot.tree)):
         yield b"," * bool(number)

@@ -1,4 +1,4 @@
-"""Parts of OpenAI's API that agents try, and that would otherwise fail without saying why."""
+"""Clear errors for the parts of OpenAI's API that agents try to use and that this server does not offer."""
 
 from http import HTTPStatus
 
@@ -11,13 +11,13 @@ router = APIRouter(prefix="/v1/responses", include_in_schema=False)
 
 
 @router.post("/compact")
-async def compact() -> None:
-    message = 'This server does not compact. With `truncation: "auto"` it drops the oldest turns and steps.'
+async def _compact() -> None:
+    message = 'This server does not compact. Send `truncation: "auto"` to drop the oldest turns and steps.'
     raise Refusal(message, status=HTTPStatus.METHOD_NOT_ALLOWED)
 
 
 @router.websocket("")
-async def websocket_mode(websocket: WebSocket) -> None:
-    """On this status, Codex goes over to HTTP at once."""
+async def _websocket_mode(websocket: WebSocket) -> None:
+    """Answers 426, because Codex falls back to HTTP at once on that status."""
     refusal = Refusal("This server has no WebSocket mode; use HTTP.", status=HTTPStatus.UPGRADE_REQUIRED)
     await websocket.send_denial_response(error_response(refusal, websocket.url.path))

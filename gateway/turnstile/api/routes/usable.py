@@ -1,7 +1,7 @@
-"""Refusing an item that no prompt could hold.
+"""Refusing an item that could never be rendered into a prompt.
 
-A turn's own items are stored only once they have been in a prompt. Those that a client adds by themselves
-have not, and a bad one would fail every later turn.
+A turn's own items are stored only after they have been rendered. Items that a client adds directly to a
+conversation have not been, and a bad one would make every later turn fail.
 """
 
 from collections.abc import Iterable
