@@ -26,7 +26,7 @@ class Model:
     has_text_template: bool = False
     """False where vLLM builds the prompt's ids without going through a text."""
     is_harmony: bool = False
-    """vLLM builds such a prompt without its renderer, so no history policy applies to it."""
+    """vLLM builds a Harmony prompt without its renderer, so no history policy applies to it."""
     bans_repeated_ngrams: bool = False
     media_fault: MediaFault = no_fault
-    """Says why the model could never take the media of an item. It fetches no link."""
+    """Says why the model can never accept an item's media, or gives None. It does not fetch any URL."""

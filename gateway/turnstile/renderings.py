@@ -11,21 +11,21 @@ from pydantic_core import to_json
 from turnstile.history.messages import Message
 
 _REPLIES_BACK = 3
-"""How many replies a request may have gained since the one that was rendered here."""
+"""How many replies a chat may have gained since it was last rendered here, and still be found."""
 
 
 class Renderings:
-    """It holds at most about `size` bytes."""
+    """A cache of rendered chats that holds at most about `size` bytes. Its keys come from `keys_of`."""
 
     def __init__(self, size: int) -> None:
         self._texts: LRUCache[bytes, str] = LRUCache(size, sys.getsizeof)
 
     def find(self, keys: dict[int, bytes]) -> tuple[int, str] | None:
-        """The longest start of a chat that has been rendered: how many messages, and their text."""
+        """The longest start of the chat that is in the cache: its number of messages, and its text."""
         return next(((count, text) for count, key in keys.items() if (text := self._texts.get(key))), None)
 
     def keep(self, keys: dict[int, bytes], text: str) -> None:
-        """The rendering of a whole chat takes the place of those of its earlier turns."""
+        """Store the rendering of a whole chat, and remove the renderings of its earlier turns."""
         for key in keys.values():
             self._texts.pop(key, None)
         if sys.getsizeof(text) <= self._texts.maxsize:
@@ -33,13 +33,15 @@ class Renderings:
 
 
 def keys_of(scope: bytes, messages: Sequence[Message]) -> dict[int, bytes]:
-    """For the whole chat and for the starts that were its last prompts, by their lengths, longest first.
+    """The cache keys of the whole chat and of its last few prompts, by number of messages, longest first.
 
-    `scope` is all else that a rendering depends on, and its owner.
+    An earlier prompt is the start of the chat up to one of its replies. `scope` must cover the owner, and
+    everything besides the messages that a rendering depends on.
     """
     digest, keys, done = hashlib.sha256(scope), {}, 0
     for count in sorted([*islice(_replies_from_the_end(messages), _REPLIES_BACK), len(messages)]):
-        # A message's fields have another order once it has been stored, and vLLM reads them by name.
+        # Storing a message changes the order of its fields. vLLM reads them by name, so their order must not
+        # change the key.
         written = to_json([sorted(message.items()) for message in messages[done:count]])
         digest.update(b",")
         digest.update(memoryview(written)[1:-1])
@@ -48,6 +50,7 @@ def keys_of(scope: bytes, messages: Sequence[Message]) -> dict[int, bytes]:
 
 
 def last_reply(messages: Sequence[Message]) -> int | None:
+    """The index of the last assistant message. One that opens the chat does not count."""
     return next(_replies_from_the_end(messages), None)
 
 

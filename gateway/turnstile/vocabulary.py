@@ -20,7 +20,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, tokenizer: Any, size: int) -> "Vocabulary":
-        """From a tokenizer of transformers', or one of vLLM's that imitates it."""
+        """Read a transformers tokenizer, or a vLLM tokenizer with the same interface."""
         ids = tokenizer.get_vocab()
         flagged = getattr(tokenizer, "added_tokens_decoder", {})
         special_ids = {*tokenizer.all_special_ids, *(id_ for id_, token in flagged.items() if token.special)}
@@ -56,6 +56,6 @@ class Vocabulary:
 
     @cached_property
     def _special_starts(self) -> re.Pattern[str]:
-        # Some vocabularies have thousands of special tokens, but they open in only a few ways.
+        # Some vocabularies have thousands of special tokens, but those begin in only a few different ways.
         openings = {re.escape(spelling[:3]) for spelling in self._special_spellings}
         return re.compile(f"(?={'|'.join(openings)})")

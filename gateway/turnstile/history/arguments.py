@@ -1,10 +1,13 @@
-"""The arguments of tool calls, which vLLM parses for the template.
+"""Making the arguments of tool calls safe for vLLM, which parses them before it renders the template.
 
-It gives the template `{}` for arguments that are no JSON object, but fails on some that are. A model can
-write those, and then every later turn of its conversation would fail:
+If the arguments are not a JSON object, vLLM gives the template `{}`. But it fails on two kinds of arguments
+that are JSON objects. A model can write both kinds, and then every later turn of its conversation would fail.
+So we change them first:
 
-    the escape of half a surrogate pair    becomes U+FFFD, since no tokenizer reads the half
-    JSON past what Python safely parses    is given whole as a text: over 200 levels, or 4,300 digits
+    an escape for half of a surrogate pair    becomes U+FFFD, because no tokenizer can read it
+    JSON that Python cannot safely parse      is passed whole, as one string
+
+The second kind is JSON that is nested over 200 levels deep, or has a number of over 4,300 digits.
 """
 
 import json
@@ -17,7 +20,8 @@ from pydantic_core import from_json
 from turnstile.history.messages import Message
 
 _HIGH, _LOW = "u(?i:d[89ab][0-9a-f]{2})", "u(?i:d[c-f][0-9a-f]{2})"
-# An escaped backslash and a whole pair are matched too, so that no part of them is taken for a half.
+# The pattern also matches an escaped backslash and a whole pair, so that no part of either is mistaken for
+# half of a pair.
 _HALF = re.compile(rf"\\(?:(\\|{_HIGH}\\{_LOW})|{_HIGH}|{_LOW})")
 _PAST_A_LIMIT = ("recursion limit exceeded", "number out of range")
 
@@ -41,7 +45,9 @@ def _call(call: Any) -> Any:
 def _parsable(arguments: str) -> str:
     whole = _HALF.sub(lambda found: found[0] if found[1] else "\N{REPLACEMENT CHARACTER}", arguments)
     try:
-        from_json(whole)  # Unlike Python's parser, it stops at a depth that does not depend on the stack.
+        # Unlike Python's parser, this one has a depth limit that does not depend on how deep the call stack
+        # is.
+        from_json(whole)
     except ValueError as error:
         past_a_limit = str(error).startswith(_PAST_A_LIMIT)
         return json.dumps({"arguments": arguments}) if past_a_limit else arguments

@@ -1,8 +1,8 @@
-"""The control tokens that open or close a turn, of any role.
+"""Finding the *boundaries*: the control tokens that open or close a message of any role.
 
-A token that frames a question is a boundary even if replies hold it too, as with Harmony's `<|end|>`,
-because it is enough to forge a turn. Any other token that a reply can hold, such as `<think>` or
-`<tool_call>`, is none.
+A token that opens or closes a question is enough to forge a turn. So it is a boundary even if replies contain
+it too, as they do Harmony's `<|end|>`. Any other token that a reply can contain, such as `<think>` or
+`<tool_call>`, is not a boundary.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,14 +16,15 @@ from turnstile.vocabulary import Vocabulary
 async def read_boundaries(
     stage: Stage, vocabulary: Vocabulary, layout: Layout, ends: Sequence[str]
 ) -> tuple[str, ...]:
-    """`ends` are the markers at which the model's turn ends."""
+    """The spelling of each boundary. `ends` are the markers at which the model's turn ends."""
     plain, interior = await stage.plain(), await read_interior(stage)
     header, closer = markers_in(plain.after(ASK), vocabulary), markers_in(layout.closer, vocabulary)
     opener = markers_in(plain.after(REPLY).removeprefix(layout.closer), vocabulary)
 
     sure = [*opener, *(marker for marker in closer if marker in header), layout.terminator, *ends]
     if not set(opener) <= set(header):
-        # The user has a marker of its own, so the first new one in a reply's header is the like of it.
+        # A question opens with a marker that a reply's header lacks, so each role has its own opener. We take
+        # the first new marker in a reply's header to be the assistant's.
         sure += [marker for marker in header if marker not in sure and not names_reasoning(marker)][:1]
 
     likely = [marker for marker in markers_in(plain.after(ASK_3), vocabulary) if marker in header]
@@ -42,7 +43,10 @@ async def read_boundaries(
 
 
 def _outside_prose(text: str, vocabulary: Vocabulary) -> Iterator[str]:
-    """A default system message may mention visible tokens, which frame nothing."""
+    """The markers in `text` that are special tokens, or that come before any prose.
+
+    A default system message may mention visible tokens in its prose. Those open and close nothing.
+    """
     end, leading = 0, True
     for found in find_markers(text, vocabulary):
         leading = leading and not text[end : found.start()].strip()
@@ -52,6 +56,7 @@ def _outside_prose(text: str, vocabulary: Vocabulary) -> Iterator[str]:
 
 
 async def _around_results(stage: Stage, vocabulary: Vocabulary, known: set[str], layout: Layout) -> list[str]:
+    """The markers that open and close a tool result. `known` holds the candidates that were found so far."""
     if (turn := await stage.tool_turn()) is None:
         return []
     ongoing = await stage.ongoing(*turn.messages, tools=True)
@@ -65,7 +70,8 @@ async def _around_results(stage: Stage, vocabulary: Vocabulary, known: set[str],
     after = markers_in(ongoing.after(RESULT) + ongoing.after(RESULT_2), vocabulary)
     found = [*opener, *(marker for marker in after if marker not in prompt)]
     if any(marker in known or _is_special(marker, vocabulary) for marker in opener):
-        # Visible tags such as `<tool_response>` then stand within a turn, where clients write them too.
+        # This template opens a result as it does any other message. Visible tags such as `<tool_response>`
+        # then stand inside that message, where clients write them too, so they are not boundaries.
         return [marker for marker in found if _is_special(marker, vocabulary)]
     return found
 

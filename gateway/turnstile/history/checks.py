@@ -1,6 +1,7 @@
-"""Playing each policy against the template that a profile was derived from.
+"""Trying each history policy on a template when its profile is derived.
 
-Every request checks its own prompt, and falls back if it must. This tells the operator beforehand.
+Every request checks its own prompt, and falls back if it must. These checks only warn the operator beforehand
+that it will happen.
 """
 
 from __future__ import annotations
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class _Staged:
-    """The stage as a request's `Template`. No check needs ids, so each character stands for one."""
+class _StageTemplate:
+    """A `Stage` with the interface of a request's `Template`. No check reads ids, so `encode` is a dummy."""
 
     stage: Stage
     tools: bool
@@ -37,7 +38,7 @@ class _Staged:
 async def check_policies(stage: Stage, profile: Profile) -> list[str]:
     """A sentence for each case in which a policy will fall back."""
     doubts = []
-    template = _Staged(stage, tools=bool(await stage.with_tools()))
+    template = _StageTemplate(stage, tools=bool(await stage.with_tools()))
     rules = [{"role": "system", "content": RULE}]
     if RULE not in (await template.render([*rules, *chat(ASK)]) or ""):
         rules = []

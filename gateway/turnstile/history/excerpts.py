@@ -1,21 +1,23 @@
 """Rendering only the end of a long chat, given the rendering of its start.
 
-An *excerpt* is the chat's opening, one made-up step that stands in for all the messages left out, and the
-last few messages. We render it twice, without the new messages and with them. The end of the second rendering
-then replaces the end of the first in the text that we have.
+An *excerpt* has three parts: the chat's opening, a made-up *stand-in* (a reply or a step) in place of all the
+messages that are left out, and the last few messages. We render it twice, without the new messages and with
+them. The end of the second rendering then replaces the end of the first in the text that we have.
 
-That is right unless a new message changes how a left-out one is written, or the other way round. Every
-request is checked for both, and if a check fails, its whole chat is rendered instead.
+That is right unless a new message changes how a left-out message is written, or the other way round. There
+are three common ways for that to happen. Every request is checked for each, and if a check fails, its whole
+chat is rendered instead.
 
-- A template may rewrite old replies, as Qwen3's drops their thoughts at a new question. The stand-in has a
-  thought, so it then differs between the two renderings.
-- A template may count messages or calls, or remember that it has seen one. The excerpt has an old message of
-  each kind that is new, so the first rendering then does not end as the real text does.
+- A template may rewrite old replies, as Qwen3's removes their reasoning once a new question comes. The
+  stand-in has reasoning, so under such a template it differs between the two renderings.
+- A template may count messages or calls, or remember that it has seen one. For each kind of new message, the
+  excerpt includes an old message of that kind. So under such a template, the first rendering does not end as
+  the real text does.
 - A template may look a call up by its id. So the new messages must share no id with the old ones.
 
-A template could also compare one message's text with another's, or wait for a number of turns before it does
-any of this. `is_exact` tries it for both. It counts only up to `LARGEST_NUMBER`, so its caller must know
-that the template holds no larger number.
+A template could also compare the texts of two messages, or start to do any of this only after some number of
+turns. `is_exact` tests a template for both. Its chats are only a little longer than `LARGEST_NUMBER` turns,
+so its caller must make sure that the template's source holds no larger number.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -26,21 +28,24 @@ from turnstile.history.messages import INSTRUCTIONS, Message
 from turnstile.history.scenes import ASK, REPLY, RESULT, RULE, THOUGHT, calling, chat
 from turnstile.history.template import TAG
 
-Render = Callable[[Sequence[Message]], Awaitable[str | None]]
-"""None if the template refuses."""
+_Render = Callable[[Sequence[Message]], Awaitable[str | None]]
+"""Renders messages. Gives None if the template refuses them."""
 
 LARGEST_NUMBER = 9
 
 _MOST_REPEATED = 24
-"""Of the old messages, how many an excerpt may end in."""
+"""The most old messages that an excerpt may hold after its stand-in."""
 _END_OF_STAND_IN = f"E{TAG[1:]}"
 
 
-async def extended(text: str, messages: Sequence[Message], known: int, render: Render) -> str | None:
-    """The rendering of `messages`, if `text` is that of the first `known`. None if it cannot be had so."""
+async def extended(text: str, messages: Sequence[Message], known: int, render: _Render) -> str | None:
+    """The rendering of `messages`, given that `text` is the rendering of the first `known` of them.
+
+    None if an excerpt cannot be used, and the whole chat must be rendered.
+    """
     opening = next((at + 1 for at, message in enumerate(messages) if message.get("role") == "user"), known)
-    start = _start_of_the_end(messages, opening, known)
-    if start is None or not _calls_stand_alone(messages, known):
+    start = _start_of_tail(messages, opening, known)
+    if start is None or not _shares_no_call_id(messages, known):
         return None
     excerpt = [*messages[:opening], *_stand_in(messages[start - 1])]
     old_head, found, old_end = (await render([*excerpt, *messages[start:known]]) or "").partition(
@@ -58,12 +63,16 @@ def _kind(message: Message) -> object:
     return "call" if message.get("tool_calls") else message.get("role")
 
 
-def _start_of_the_end(messages: Sequence[Message], opening: int, known: int) -> int | None:
-    """The last place at which a step begins, and after which the old messages are of all the new kinds."""
+def _start_of_tail(messages: Sequence[Message], opening: int, known: int) -> int | None:
+    """The index at which the excerpt's last messages begin, or None if no index will do.
+
+    It is the latest start of a question, or of a reply after results, from which the old messages include
+    every kind of message that is new.
+    """
     lacking = set(map(_kind, messages[known:]))
     for start in range(known - 1, max(known - _MOST_REPEATED - 1, opening), -1):
         before, kind = map(_kind, messages[start - 1 : start + 1])
-        if kind in INSTRUCTIONS:  # vLLM may move these to the top.
+        if kind in INSTRUCTIONS:  # vLLM may move instructions to the top.
             return None
         lacking.discard(kind)
         if not lacking and (before, kind) in (("assistant", "user"), ("tool", "call"), ("tool", "assistant")):
@@ -71,7 +80,7 @@ def _start_of_the_end(messages: Sequence[Message], opening: int, known: int) -> 
     return None
 
 
-def _calls_stand_alone(messages: Sequence[Message], known: int) -> bool:
+def _shares_no_call_id(messages: Sequence[Message], known: int) -> bool:
     old, new = set(_call_ids(messages[:known])), set(_call_ids(messages[known:]))
     return old.isdisjoint(new)
 
@@ -85,7 +94,7 @@ def _call_ids(messages: Sequence[Message]) -> Iterator[object]:
 
 
 def _stand_in(last_left_out: Message) -> list[Message]:
-    """It ends in a message of the same role, so that the template closes it alike."""
+    """The stand-in ends in the role of `last_left_out`, so that the template closes both in the same way."""
     return _step(0, _END_OF_STAND_IN) if last_left_out.get("role") == "tool" else [_reply(_END_OF_STAND_IN)]
 
 
@@ -101,10 +110,10 @@ def _step(number: int, text: str) -> list[Message]:
 
 
 class Shape(NamedTuple):
-    """What a template may treat one chat differently by, from its start."""
+    """The features of a chat that can change how a template renders it from the very start."""
 
     instructions: tuple[str, ...]
-    """The roles of those that it opens with."""
+    """The roles of the instructions that the chat opens with."""
     has_calls: bool
 
     @classmethod
@@ -113,10 +122,11 @@ class Shape(NamedTuple):
         return cls(tuple(dict.fromkeys(roles)), any(message.get("tool_calls") for message in messages))
 
 
-async def is_exact(render: Render, shape: Shape) -> bool:
-    """Play chats of this shape, and compare each of their prompts with its whole rendering."""
+async def is_exact(render: _Render, shape: Shape) -> bool:
+    """Whether excerpts give the same text as a whole rendering, at every turn of test chats of this shape."""
     numbers = range(1, LARGEST_NUMBER + 5)
-    # The texts repeat, because Mistral's templates take every question that equals the last for the last.
+    # The texts repeat on purpose: Mistral's templates treat any question that equals the last one as the
+    # last.
     turns = [[_reply(f"{REPLY}{number % 5}"), *chat(f"{ASK}{number % 5}")] for number in numbers]
     steps = [_step(number, f"{RESULT}{number % 5}") for number in numbers]
     opening = [*({"role": role, "content": RULE} for role in shape.instructions), *chat(ASK)]
@@ -129,6 +139,8 @@ async def is_exact(render: Render, shape: Shape) -> bool:
             if got and got != text:
                 return False
             compared.add(got and _kind(part[-1]))
-        if not compared >= {_kind(part[-1]) for part in scene}:  # A template that refuses has shown nothing.
+        # If no excerpt could be compared for some kind of message, as when the template refuses the chat,
+        # then nothing has been proved.
+        if not compared >= {_kind(part[-1]) for part in scene}:
             return False
     return True

@@ -6,8 +6,11 @@ What follows a reply is
     only the opener                              GLM       <|user|>\\n
     plain text                                   Alpaca    \\n\\n### Instruction:\\n
 
-The model stops with the terminator where there is one, and otherwise by opening the next turn.
-But a marker that can also stand inside a reply is no stop, because it would cut such replies short.
+The model ends its turn with the terminator if there is one, and otherwise by opening the next turn. But we do
+not stop at a marker that can also stand inside a reply, because that would end such replies too early.
+
+Two more terms are used below. The *header* is the text between a question and its reply. The *opening* is the
+text before the first question.
 """
 
 import re
@@ -30,7 +33,7 @@ from turnstile.history.scenes import (
 from turnstile.history.template import Probe
 from turnstile.vocabulary import Vocabulary
 
-__all__ = ["Layout", "chat", "read_layout"]
+__all__ = ["Layout", "chat", "read_layout"]  # The first release defined `chat` here.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +47,7 @@ class Layout:
     markers: tuple[str, ...] = ()
     """Every marker in the closer."""
     false_stops: tuple[str, ...] = ()
-    """What would be among the stops, if it did not also stand inside replies."""
+    """The markers that would be stops, but that can also stand inside a reply."""
     trailer: str = ""
     """What follows the closer of a last reply, such as a generation prompt that was not asked for."""
     prompt: str = ""
@@ -75,6 +78,8 @@ async def read_layout(probe: Probe, vocabulary: Vocabulary, eos: Collection[str]
 
 
 class _Reader:
+    """Works out a `Layout` from the text that a template writes around the messages of a plain chat."""
+
     def __init__(self, vocabulary: Vocabulary, eos: Collection[str], plain: Rendering) -> None:
         self.vocabulary = vocabulary
         self.eos = eos
@@ -88,7 +93,11 @@ class _Reader:
         return markers_in(text, self.vocabulary)
 
     def read(self, after: str, last: str) -> Layout:
-        """`after` follows a reply that a question follows; `last` follows one that ends the conversation."""
+        """The layout that two texts imply.
+
+        `after` is what the template writes between a reply and the next question. `last` is what it writes
+        after a reply that ends the conversation.
+        """
         found = find_markers(after, self.vocabulary)
         if closing := self._closing(after, found, last):
             real = [marker for marker in closing if self.vocabulary.id_of(marker[0]) is not None]
@@ -96,7 +105,7 @@ class _Reader:
         if not found or _has_word(after[: found[0].start()]):
             return _plain(after, last)
 
-        # A marker that only a last reply gets is the one that the model was trained to end with.
+        # If only the last reply is followed by some marker, the model was trained to end with that marker.
         first = found[0]
         final = tuple(marker for marker in self.markers(last)[:1] if marker not in self.header)
         opens = self._opens_turns(first[0]) or self._precedes_role(after, first)
@@ -106,10 +115,11 @@ class _Reader:
         return replace(layout, stops=final or layout.stops)
 
     def _closing(self, after: str, found: list[re.Match[str]], last: str) -> list[re.Match[str]]:
-        """The markers that follow a reply wherever it stands, without those of the next turn.
+        """The markers of the closer: those that follow both an earlier reply and the last one.
 
-        Some templates append the generation prompt even when it is not asked for. It parts from a
-        question's opener at the name of the role, at the latest.
+        Some templates append the generation prompt even when it is not asked for. That prompt can begin as a
+        question's opener does, up to the name of the role. So `after` and `last` may also share markers that
+        belong to the next turn, and those are left out.
         """
         squeezed = "".join(last.split())
         shared = [marker for marker in found if squeezed.startswith("".join(after[: marker.end()].split()))]
@@ -123,31 +133,36 @@ class _Reader:
         return shared
 
     def _is_past_the_closer(self, after: str, previous: str, marker: re.Match[str], last: str) -> bool:
+        """Whether `marker`, which follows the marker `previous`, already belongs to the next turn."""
         if self._opens_turns(marker[0]) or self._precedes_role(after, marker):
             return True
-        # `previous` closes every turn, so a preamble that lacks it has no closer of which `marker` is part.
+        # If `previous` closes questions too but is missing from the opening, then the opening holds no
+        # closer. So a `marker` that stands in the opening is not part of one.
         unclosed = previous in self.header and previous not in self._opening
         return unclosed and marker[0] in self._opening and self._begins_a_header(marker[0], last)
 
     def _begins_a_header(self, marker: str, last: str) -> bool:
-        """Whether `last` goes on from `marker` as the header of a reply or of a question does."""
+        """Whether the text after `marker` in `last` is part of the opener of a reply or of a question."""
         rest = last.partition(marker)[2].strip()
         return bool(rest) and (rest in self._prompt or rest in self._between_turns)
 
     def _opens_turns(self, marker: str) -> bool:
+        """Whether `marker` stands in the opening as an opener, and not as the terminator of a message."""
         before, found, _ = self._opening.partition(marker)
-        # After a default system message a terminator stands in the opening too, but behind some text.
+        # If the template adds a default system message, its terminator is in the opening too. Unlike an
+        # opener, that terminator comes after some plain text.
         leads = "".join(before.split()) == "".join("".join(self.markers(before)).split())
         return bool(found) and (leads or marker not in self.header)
 
     def _precedes_role(self, after: str, marker: re.Match[str]) -> bool:
-        """Whether a word follows `marker` at once, and it stands before questions and replies alike."""
+        """Whether `marker` stands before both questions and replies, and a word directly follows it here."""
         return after[marker.end() :][:1].isalpha() and marker[0] in self._opening and marker[0] in self.header
 
     def _is_bos_and_eos(self, marker: str, rest: str) -> bool:
-        """Whether `marker` leads the prompt only as its BOS, while `rest` is what opens a question.
+        """Whether `marker` is an EOS that is in the opening only because it is also the BOS.
 
-        Being named as an EOS is not enough, because configs name openers such as `<|user|>` too.
+        It is not enough that a config names it as an EOS, because configs name openers such as `<|user|>`
+        too. So `rest`, the text that follows it, must have a word that can open the question.
         """
         return marker in self.eos and marker not in self.header and _has_word(rest)
 
@@ -157,16 +172,19 @@ class _Reader:
         return Layout(self._spellings(after, terminator), closer, terminator[0], (*markers, terminator[0]))
 
     def _spellings(self, after: str, marker: re.Match[str]) -> tuple[str, ...]:
+        """The stops that catch this marker."""
         if self.vocabulary.id_of(marker[0]) is not None:
             return (marker[0],)
-        # The model spells this marker out, and with it whatever the template puts before it.
+        # The vocabulary lacks this marker, so the model spells it out. The model also writes whatever the
+        # template puts before the marker, so that longer text is a stop too.
         return after[: marker.end()], marker[0]
 
     def may_hide_messages(self, layout: Layout) -> bool:
         """Whether a reply may be several messages, of which the template shows only the last.
 
-        The generation prompt shows it. One that breaks off inside the header lets the model choose a
-        channel, and one that has another word there than a stored reply has chooses for it.
+        The generation prompt gives two signs of this. It may break off inside the header, which lets the
+        model choose a channel. Or it may have a different word than the header of a stored reply has, which
+        chooses another channel for the model.
         """
         opener = self.markers(self._between_turns.removeprefix(layout.closer))
         breaks_off = len(opener) > 1 and opener[0] in self._prompt and opener[-1] not in self._prompt
@@ -186,14 +204,18 @@ def _has_word(text: str) -> bool:
 
 
 def _plain(after: str, last: str) -> Layout:
-    """Punctuation alone is never a stop, because any reply may hold it."""
+    """The layout of a template that follows a reply with plain text, and not with a marker.
+
+    Punctuation alone is never a stop, because any reply may contain it.
+    """
     terminated = _has_word(last) and after.startswith(last.rstrip())
     stop = (last if terminated else after).rstrip()
     words = stop.lstrip()
     if not _has_word(words):
         return Layout(closer=after)
     space = stop.removesuffix(words)
-    # Models are loose about blank lines, but the words alone could stand in the middle of a sentence.
+    # Models do not always write as many blank lines as the template does, so one newline before the words is
+    # enough. The words alone are not, because they could stand in the middle of a sentence.
     stops = (stop, "\n" + words) if "\n" in space else (stop,)
     return Layout(stops, _through(after, len(stop)), words, (stop,)) if terminated else Layout(stops, space)
 

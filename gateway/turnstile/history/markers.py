@@ -29,6 +29,7 @@ _PARTS = (THOUGHT, REPLY, CALL, CALL_2)
 
 
 def find_markers(text: str, vocabulary: Vocabulary) -> list[re.Match[str]]:
+    """Each added token in `text` that is not a word or white space, and each text shaped like a marker."""
     added = vocabulary.added.values()
     tokens = [token for token in added if token in text and token.strip().strip("▁") and not token.isalnum()]
     tokens.sort(key=len, reverse=True)
@@ -45,7 +46,10 @@ def has_prose(text: str) -> bool:
 
 
 def names_reasoning(marker: str) -> bool:
-    """A template that never renders reasoning can still write its markers, known then only by name."""
+    """Whether the spelling of `marker` suggests reasoning, as that of `<think>` does.
+
+    A template that never renders reasoning can still write its markers. The name is then our only clue.
+    """
     return bool(_OF_REASONING.search(marker))
 
 
@@ -54,15 +58,16 @@ class Interior:
     """What a template writes inside replies that have reasoning, tool calls, or text before a call."""
 
     joints: tuple[str, ...]
-    """Each stands between two parts of one reply."""
+    """The texts that stand between two parts of one reply."""
     leads: tuple[str, ...]
-    """Each stands between a question and the first part of its reply."""
+    """The texts that stand between a question and the first part of its reply."""
     headers: tuple[str, ...]
-    """Each follows a question whatever the reply is, so the model does not write it."""
+    """The texts that follow a question whatever the reply is. The model does not write these."""
     before_thought: tuple[str, ...]
-    """The leads of reasoning that came as a field. There are none if the template ignores the field."""
+    """The texts that stand before reasoning that was sent as a field. Empty if the template ignores it."""
 
     def holds(self, marker: str) -> bool:
+        """Whether the model can write `marker` inside a reply: between its parts, or after the header."""
         given = max(header.count(marker) for header in self.headers)
         return any(marker in joint for joint in self.joints) or any(
             lead.count(marker) > given for lead in self.leads

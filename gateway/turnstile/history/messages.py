@@ -7,10 +7,10 @@ from uuid import uuid4
 Message = Mapping[str, Any]
 
 INSTRUCTIONS = ("system", "developer")
-"""The roles that speak outside any turn."""
+"""The roles of instructions, which belong to no turn."""
 
 _OWN_LENGTH = uuid4().hex
-"""A key that no caller can send."""
+"""The key under which `with_markup` records the length of a reply's own text. No caller can guess it."""
 
 _TEXT_PARTS = frozenset({"text", "input_text", "output_text"})
 _WORDED_PARTS = _TEXT_PARTS | {"refusal", "thinking", "tool_reference"}
@@ -68,7 +68,7 @@ def with_ending(message: Message, text: str) -> Message:
 
 
 def with_markup(message: Message, text: str) -> Message:
-    """The reply with `text` at its end, to be tokenized as the template's own text is."""
+    """The reply with `text` appended as *markup*: like the template's own text, it is never escaped."""
     ending = ending_of(message)
     return {_OWN_LENGTH: len(ending), **with_ending(message, ending + text)}
 
@@ -95,7 +95,7 @@ def joined(first: Message, second: Message) -> Message:
     """`first`, followed by the content of `second` after a blank line."""
     if not isinstance(first.get("content"), list) and not isinstance(second.get("content"), list):
         return {**first, "content": f"{text_of(first)}\n\n{text_of(second)}"}
-    # Where two texts meet they become one part, because templates differ in what they put between parts.
+    # Two adjacent texts are merged into one part, because templates differ in what they put between parts.
     head, tail = parts_of(first), parts_of(second)
     if head and tail and is_text(head[-1]) and is_text(tail[0]):
         tail = parts_of(with_opening({"content": tail}, head.pop()["text"] + "\n\n"))

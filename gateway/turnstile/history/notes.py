@@ -1,4 +1,4 @@
-"""What the server knows of a finished turn and its client does not."""
+"""Notes: what the server remembers of a reply, for a client that will resend only its visible part."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,34 +13,36 @@ class Sample:
     """How to read a turn's ids, which are its prompt's followed by its reply's."""
 
     fingerprint: str
-    """Of the tokenizer, the template, and the tools and arguments that went into the prompt."""
+    """A hash of the tokenizer, the template, and the tools and arguments that went into the prompt."""
     shown: Prefix
+    """The start of the ids that history holds by default. It lacks a stop word that was hidden."""
     kept: Prefix
-    """The ids that history holds without the stop word, and with it."""
+    """The start of the ids that history holds under `keep`. It includes the stop word."""
     last_token: int | None
     """The token with which the model ended its turn, if it did."""
     dropped: int = 0
-    """How many of the oldest turns its prompt had left out."""
+    """How many of the oldest turns were dropped from its prompt."""
 
 
 @dataclass(frozen=True, slots=True)
 class Likeness:
-    """What tells a turn from others with the same key. It holds hashes, and no text."""
+    """What tells a reply from its siblings, which have the same key. It holds hashes, and no text."""
 
     name: str = ""
-    """Equal for two notes only if nothing tells them apart."""
+    """A hash of the whole note. It is equal for two notes only if nothing tells them apart."""
     tokens: str = ""
     stop_word: str = ""
     reasoning: str = ""
     ids: tuple[str, ...] = ()
-    """Of its calls and items, as the client saw them."""
+    """A hash of the id of each of the reply's calls and items, as the client saw them."""
     id_form: str = ""
     """The prefix and length of its calls' ids, if those are random."""
     parent: str = ""
-    """The name of the note that the reply before it was recognised by."""
+    """The `name` in the note that the previous reply was recognised by."""
     earlier_reasoning: str = ""
+    """A hash of all the reasoning that the reply's request had resent."""
     earlier_calls: str = ""
-    """All the reasoning, and all the ids of calls, that its request had resent."""
+    """A hash of all the ids of calls that the reply's request had resent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,17 +51,23 @@ class Note:
     """The caller's stop, if it was hidden and is not one that the template writes anyway."""
     sample: Sample | None = None
     spelled: bool = False
-    """Whether the stop word reads as a control token, and the model wrote it in ordinary ones."""
+    """Whether the stop word contains the spelling of a control token, but was sampled as ordinary tokens."""
     likeness: Likeness | None = None
     lost: bool = False
-    """Whether only its likeness is left, which keeps a sibling from being taken for it."""
+    """Whether the note is gone but for its likeness, which keeps a sibling from being mistaken for it."""
     dropped_steps: int = 0
-    """How many steps its prompt had left out. The first release cannot read a `Sample` with a new field."""
+    """How many steps were dropped from its prompt.
+
+    This belongs in `Sample`, but the first release cannot read a `Sample` that has a new field.
+    """
 
 
 class ReadOnlyNotes(Protocol):
     async def find(self, keys: Sequence[str]) -> dict[str, Note]:
-        """Every note under these keys, oldest first, by name: its key, or among siblings `key/anything`."""
+        """Every note under these keys, oldest first, by its name.
+
+        The name of a note is its key. Siblings share a key, so their names have the form `key/anything`.
+        """
 
     async def ids(self, key: str) -> list[int] | None:
         """The ids of a note that `find` gave under this name; None if they have expired since."""
@@ -72,14 +80,15 @@ class Notes(ReadOnlyNotes, Protocol):
 def note_of(
     reply: Reply, text: str, prompt_length: int, profile: Profile, fingerprint: str | None, dropped: int = 0
 ) -> Note:
-    """`text` is what the client saw. Without a `fingerprint`, the ids are not noted."""
-    # A reply that was cut from outside, as by the token budget, knows of no ending.
+    """The note for a reply, of which the client saw `text`. Without a `fingerprint`, it has no `sample`."""
+    # `reply.ending` is None if something outside `Reply` cut it, such as the token budget.
     stop = reply.ending.stop if reply.ending else None
     hidden = reply.hidden_stop
     before = reply.before_stop()
     word, kept, last_token = hidden, reply.through_stop(), None
     if stop is None or profile.without_leftovers(text + hidden)[1]:
-        # The template writes its own markers, so of a stop that ends in one only the rest is a word.
+        # The template writes its own closer. So if the stop ends in a marker, only the text before that
+        # marker counts as the stop word.
         head, markers = profile.without_leftovers(stop if isinstance(stop, str) else "")
         word = head if markers else ""
         kept = Prefix(before.tokens, before.rest + word)
@@ -96,9 +105,11 @@ def note_of(
 
 
 def decisive_ids(note: Note, ids: list[int], profile: Profile) -> list[int]:
-    """A turn's ids, without an end of turn that makes no difference to the next prompt.
+    """The ids that decide the next prompt: all of a turn's ids, except an end of turn that has no effect.
 
-    The closer replaces it. Only a marker from inside the closer says where in it the model left off.
+    In the next prompt, the closer replaces the token that ended the turn. That token matters only if it is a
+    marker from the middle or the end of the closer, because it then shows how much of the closer the model
+    has written.
     """
     sample = note.sample
     if sample is None or sample.last_token is None or sample.kept.tokens == len(ids):

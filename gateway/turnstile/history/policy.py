@@ -9,8 +9,11 @@
     canonical    the whole transcript, rendered and tokenized
     sampled      the last prompt and the ids as sampled, then the new messages
 
-What a request asks for by name is honoured or refused. What it merely inherits from the operator
-gives way, and the reason is reported. A `strict` policy never gives way.
+A choice may be impossible for a request, as `sampled` is for one with media. If the choice came from the
+server's settings, the request falls back, and the reason is reported. If the request named it, it gets a 400.
+
+A choice that is possible can still fail while the prompt is built, as when a note has expired. Then the
+request falls back even if it named the choice. Under a `strict` policy, every fallback is refused.
 """
 
 from dataclasses import dataclass, field, replace
@@ -70,7 +73,7 @@ class Policy:
     strict: bool = field(default=False, compare=False)
     """Whether a fallback is refused."""
     fallback: Fallback | None = field(default=None, compare=False)
-    """The first obstacle that it has given way to."""
+    """The first obstacle that has made this policy fall back."""
 
     @property
     def needs_notes(self) -> bool:
@@ -79,7 +82,11 @@ class Policy:
     def asking(
         self, stop_words: StopWords | None, tokens: Tokens | None, strict: bool | None = None
     ) -> "Policy":
-        """This default, with a request's choices on top. It may be left with a conflict to give way to."""
+        """This default policy, overridden by a request's choices.
+
+        The result can combine `sampled` with `drop` if the request chose only one of them.
+        `facing(Fallback.CONFLICT)` resolves that.
+        """
         asked = frozenset(choice for choice in (stop_words, tokens) if choice)
         if asked == {StopWords.DROP, Tokens.SAMPLED}:
             raise Refusal(f"In `history`, {CONFLICT}", "history")
@@ -87,7 +94,7 @@ class Policy:
         return Policy(stop_words or self.stop_words, tokens or self.tokens, asked, strict)
 
     def allow(self, fallback: Fallback) -> None:
-        """Raises `Refusal` if this policy is strict."""
+        """Check that the request may fall back for this reason. Raises `Refusal` if the policy is strict."""
         if self.strict:
             raise Refusal(
                 f"`history.strict` forbids falling back, for the reason `{fallback}`: {_CAUSES[fallback]}.",
@@ -95,7 +102,10 @@ class Policy:
             )
 
     def facing(self, obstacle: Fallback) -> "Policy":
-        """As much of this policy as `obstacle` leaves possible."""
+        """This policy, with each choice that `obstacle` rules out reset to its default.
+
+        Raises `Refusal` instead if the request made that choice itself, or if the policy is strict.
+        """
         blocked: set[StopWords | Tokens] = {StopWords.KEEP, Tokens.SAMPLED}
         if obstacle is Fallback.CONFLICT:
             pair: set[StopWords | Tokens] = {StopWords.DROP, Tokens.SAMPLED}

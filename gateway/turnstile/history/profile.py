@@ -21,12 +21,12 @@ TEMPLATE, SETTINGS, CONFIG = "template", "settings", "config"
 
 FACTS = ("closer", "keeps_eos", "trims_replies", "drops_reasoning", "prints_date")
 
-# An instruction-tuned checkpoint often names its base model's end of text nowhere, yet the token
-# still makes the model forget all that came before it.
+# An instruction-tuned checkpoint often does not list its base model's end-of-text token as an EOS. That token
+# still makes the model forget all that came before it, so we recognise it by its spelling.
 _END_OF_TEXT = re.compile(r"end.?of.?(text|sentence|sequence)|\beos\b|^</s>$", re.IGNORECASE)
 
 _LONGEST_RUN = 1024
-"""No more characters of markers are dropped from one reply, which bounds the work."""
+"""The most characters of markers that are removed from one reply. This bounds the work."""
 
 
 class Overrides(Protocol):
@@ -42,6 +42,8 @@ class Overrides(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Marker:
+    """A marker that ends the model's turn, with the `sources` that say so."""
+
     text: str
     id: int | None
     """None if the vocabulary lacks it, so that the model spells it out."""
@@ -59,14 +61,14 @@ class Profile:
     drops_reasoning: bool = False
     prints_date: bool = False
     leftovers: tuple[str, ...] = ()
-    """What is dropped from the end of a resent reply, longest first."""
+    """The markers that are removed from the end of a resent reply, longest first."""
     overridden: frozenset[str] = frozenset()
     doubts: tuple[str, ...] = ()
-    """What the operator is warned of."""
+    """Warnings for the operator, in whole sentences."""
     boundaries: tuple[str, ...] = ()
     """The added tokens that open or close a turn of any role, each spelled as in the vocabulary."""
     limits: tuple[str, ...] = ()
-    """Those of the doubts that are no fault of the checkpoint's, and only say where we do as stock vLLM."""
+    """The `doubts` that report no fault in the checkpoint, but only a case in which we act as stock vLLM."""
     alternation: Alternation = field(default_factory=Alternation)
 
     @cached_property
@@ -111,7 +113,8 @@ class Profile:
         """`text` without the markers that it ends in, and how many there were."""
         if not text.rstrip().endswith(self.leftovers):
             return text, 0
-        # Matched backwards: a search for the end of the text would start again at every marker in it.
+        # Match on the reversed text. A forward search for a run that reaches the end would start again at
+        # every marker, and take quadratic time.
         run = self._reversed_run.match(text[: -_LONGEST_RUN - 1 : -1])
         kept = len(text) - (run.end() if run else 0)
         return text[:kept], len(self._leftover.findall(text, kept))
@@ -128,13 +131,16 @@ class Profile:
 async def derive(
     probe: Probe, vocabulary: Vocabulary, eos: Mapping[str, Sequence[int]], overrides: Overrides, today: date
 ) -> Profile:
-    """`eos` holds the ids that each file of the checkpoint names as its EOS."""
+    """Derive a model's profile from what its template renders, and apply the operator's `overrides`.
+
+    `eos` holds the ids that each file of the checkpoint names as its EOS.
+    """
     named, doubts = _named_eos(vocabulary, eos)
     stage = await Stage.of(probe)
     read = await read_layout(stage, vocabulary, named)
     layout, limits = read or Layout(), []
     if overrides.end_of_turn is None:
-        limits = _false_stops(layout, named)
+        limits = _false_stop_warnings(layout, named)
         if not (layout.stops or layout.false_stops):
             doubts.append(
                 f"The chat template {'marks no end of a reply' if read else 'could not be read'}, so only "
@@ -168,14 +174,15 @@ def _ends(layout: Layout, eos: Mapping[str, Sequence[str]], overrides: Overrides
     else:
         sources = {text: [SETTINGS] for text in overrides.end_of_turn}
     for text, files in eos.items():
-        # vLLM stops on the other files' EOS whatever we say, so only the config's can be set aside.
+        # vLLM always stops on an EOS that the other files name, so we can ignore only the config's.
         trusts_config = overrides.end_of_turn is None and text not in layout.false_stops
         if applied := [file for file in files if file != CONFIG or trusts_config]:
             sources.setdefault(text, []).extend(applied)
     return sources
 
 
-def _false_stops(layout: Layout, eos: Mapping[str, Sequence[str]]) -> list[str]:
+def _false_stop_warnings(layout: Layout, eos: Mapping[str, Sequence[str]]) -> list[str]:
+    """A warning for each false stop, unless vLLM stops on it anyway because a file names it as an EOS."""
     return [
         f"The chat template ends a reply with {text!r}, but a reply can also go on after it. So it ends no "
         "turn, and the checkpoint's EOS must, as in stock vLLM."
@@ -187,7 +194,7 @@ def _false_stops(layout: Layout, eos: Mapping[str, Sequence[str]]) -> list[str]:
 def _named_eos(
     vocabulary: Vocabulary, eos: Mapping[str, Sequence[int]]
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """Each EOS by its spelling, with the files that name it; and doubts about the rest."""
+    """The files that name each EOS, by its spelling; and a warning for each id that is no control token."""
     named: dict[str, list[str]] = {}
     doubts = []
     for file, tokens in eos.items():
@@ -195,7 +202,8 @@ def _named_eos(
             if token in vocabulary.added and token < vocabulary.size:
                 named.setdefault(vocabulary.added[token], []).append(file)
             else:
-                # A config that names no EOS inherits its class's default, which may be any word here.
+                # A config that names no EOS inherits the default id of its class, which can be an ordinary
+                # word in this vocabulary.
                 fate = "it is ignored" if file == CONFIG else "vLLM stops on it all the same"
                 doubts.append(f"The {file} names id {token} as EOS, which is no control token; {fate}.")
     return named, doubts

@@ -17,7 +17,10 @@ async def resume(
     reply: Message,
     text: str,
 ) -> Prompt:
-    """`messages` are those before the `reply`, and `template` writes the generation prompt after them."""
+    """Build the prompt that continues `reply`, of which the model has written `text`.
+
+    `messages` are those before the reply, and `template` writes the generation prompt after them.
+    """
     resuming = _Resuming(template, text)
     prompt = await build([*messages, {**reply, _CUT: True}], resuming)
     if prompt.text is None and prompt.ids is None:
@@ -27,7 +30,10 @@ async def resume(
 
 @dataclass(frozen=True, slots=True)
 class _Resuming:
-    """To the history policy, this looks like any template that leaves its last message open."""
+    """A template that renders the cut reply as the generation prompt followed by `text`.
+
+    To the history policy, it looks like any template that leaves its last message open.
+    """
 
     template: Template
     text: str

@@ -22,7 +22,11 @@ async def read_rewrites(stage: Stage, vocabulary: Vocabulary, today: date) -> di
 
 
 async def _drops_reasoning(stage: Stage, vocabulary: Vocabulary) -> bool:
-    """Any template ignores a field that it does not know. That counts only if its model reasons."""
+    """Whether the template leaves out the reasoning of earlier replies.
+
+    Every template ignores a field that it does not know. So reasoning that was sent as a field and left out
+    counts only if there is a sign that the model reasons.
+    """
     plain = await stage.plain()
     in_history, in_prompt = (
         list(filter(names_reasoning, markers_in(plain.after(word), vocabulary))) for word in (ASK, ASK_3)
@@ -36,7 +40,10 @@ async def _drops_reasoning(stage: Stage, vocabulary: Vocabulary) -> bool:
 
 
 async def _strips_another_block(stage: Stage, vocabulary: Vocabulary) -> bool:
-    """Not every model thinks between `<think>` tags, so try each pair of its tokens that might serve."""
+    """Whether the template removes reasoning that stands between markers other than `<think>` tags.
+
+    We do not know which markers the model uses, so we try pairs of the tokens whose names suggest reasoning.
+    """
     tokens = [token for token in vocabulary.added.values() if names_reasoning(token) or "channel" in token]
     pairs = [pair for pair in permutations(tokens[:_MOST_TOKENS], 2) if set(pair) != {"<think>", "</think>"}]
     if not pairs:

@@ -1,9 +1,11 @@
-"""Extending a turn's ids with what the template writes after its reply.
+"""Building a `sampled` prompt: an earlier turn's ids, and then what the template writes after its reply.
 
-That is right only while a new message adds to the end of the prompt. Some templates put a late
-instruction at the top, where the ids cannot take it in. Others move the system message, the tools or
-the documents down to the last question, where each turn would add another copy. Then there is nothing
-to extend.
+That is right only if new messages change nothing but the end of the prompt. Two kinds of template break this
+rule, and then the ids cannot be extended:
+
+- Some move a late instruction to the top of the prompt, where the stored ids do not have it.
+- Others move the system message, the tools or the documents down to the last question. The stored ids hold
+  them already, so each turn would add another copy.
 """
 
 from __future__ import annotations
@@ -12,13 +14,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from turnstile.history import closers
-from turnstile.history.guide import Stretch, stretches, tagged_reply
+from turnstile.history.guide import Section, sections, tagged_reply
 from turnstile.history.markers import has_prose
 from turnstile.history.messages import INSTRUCTIONS, Message, text_of
 from turnstile.history.scenes import ASK, ASK_2, ASK_3, REPLY, REPLY_2, RULE, Rendering, chat, shared_start
 from turnstile.history.template import TAG, Template
 
-if TYPE_CHECKING:  # A profile is checked by running this module on it.
+if TYPE_CHECKING:  # `profile` imports this module to run its checks.
     from turnstile.history.profile import Profile
 
 # Tokenized in front of a text that continues another, so that SentencePiece adds no opening space.
@@ -31,14 +33,14 @@ async def text_after(
 ) -> str | None:
     """What the prompt holds after `reply`, from the point at which the model left off.
 
-    None if that cannot be found, or if it is not exactly the new messages.
+    None if that point cannot be found, or if what follows it is not exactly the new messages.
     """
     if template.continues and reply.stop == len(messages):
         return ""
     earlier, later = messages[: reply.start], messages[reply.stop :]
     for stand_in in _stand_ins(messages[reply.start : reply.stop]):
         edited = [*earlier, stand_in, *later]
-        gap = _gap_after(reply.start, edited, await stretches(template, edited) or ())
+        gap = _gap_after(reply.start, edited, await sections(template, edited) or ())
         written = None if gap is None else _written_by_the_model(gap, stand_in, profile, last_token)
         if written is None:
             continue
@@ -80,9 +82,10 @@ def _added(old: str, new: str) -> str:
 
 
 def _stand_ins(reply: Sequence[Message]) -> list[Message]:
-    """Replies to render in place of one whose ids are known. The first that serves is used.
+    """Replies to render in place of one whose ids are known. The caller uses the first that works.
 
-    They have no content, not even "": a template may write that after the calls' results.
+    Their content is None and not "", because a template may write even an empty content after the results of
+    the calls.
     """
     plain = {"role": "assistant", "content": None}
     for message in reply:
@@ -92,9 +95,12 @@ def _stand_ins(reply: Sequence[Message]) -> list[Message]:
     return [{**plain, "tool_calls": calls}, plain] if calls else [plain]
 
 
-def _gap_after(reply: int, messages: Sequence[Message], guide: Sequence[Stretch]) -> str | None:
-    """The text between a reply and the next message, if the later messages and no others follow it."""
-    order = [stretch.message for stretch in guide]
+def _gap_after(reply: int, messages: Sequence[Message], guide: Sequence[Section]) -> str | None:
+    """The text between a reply and the next message.
+
+    None unless the template writes all the later messages after the reply, and no earlier one.
+    """
+    order = [section.message for section in guide]
     if reply not in order:
         return None
     end = len(order) - order[::-1].index(reply)
@@ -108,26 +114,29 @@ def _gap_after(reply: int, messages: Sequence[Message], guide: Sequence[Stretch]
 def _written_by_the_model(
     gap: str, stand_in: Message, profile: Profile, last_token: int | None
 ) -> str | None:
-    """The start of `gap` that the reply's ids stand for already. None if the reply has no clear end."""
+    """The start of `gap` that the reply's ids already cover. None if the end of the reply is unclear."""
     if stand_in.get("tool_calls"):
         ends = [marker.text for marker in profile.end_of_turn] + [profile.layout.terminator]
         places = [gap.find(end) for end in ends if end and end in gap]
         return gap[: min(places)] if places else None
     for marker in profile.end_of_turn:
-        # A model that reached a marker of the closer has written the part before it in its own way.
+        # If the model ended on a marker of the closer, it has already written its own version of whatever
+        # comes before that marker.
         if last_token is not None and marker.id == last_token and marker.text in profile.closer:
             return gap[: max(gap.find(marker.text), 0)]
     return ""
 
 
 async def extend(template: Template, ids: list[int], text: str, profile: Profile) -> list[int]:
-    """`ids`, and then those of `text`."""
+    """`ids`, followed by the ids of `text`. Any part of the closer that `ids` end in is not repeated."""
     layout, closing = profile.layout, text.lstrip()
     lead = profile.closer.lstrip() if layout.terminator else ""
-    if lead and layout.terminator not in layout.false_stops:  # Which a reply can hold, as it ends no turn.
+    # `lead` is as much of the closer as the reply's ids can hold. They hold the terminator only if it is a
+    # false stop, because otherwise it would have ended the turn.
+    if lead and layout.terminator not in layout.false_stops:
         lead = lead.partition(layout.terminator)[0]
     if lead.startswith(layout.markers) and closing.startswith(lead):
-        # A reply that ended within its closer holds the start of it already.
+        # A reply that ended partway through its closer already holds the start of that closer.
         leading = await encode_continuation(template, lead)
         for held in range(len(leading), 0, -1):
             if ids[-held:] == leading[:held]:
@@ -136,5 +145,6 @@ async def extend(template: Template, ids: list[int], text: str, profile: Profile
 
 
 async def encode_continuation(template: Template, text: str) -> list[int]:
+    """The ids of `text` where it continues another text, and so gets no opening space."""
     anchor, ids = await template.encode(_ANCHOR), await template.encode(_ANCHOR + text)
     return ids[len(anchor) :] if ids[: len(anchor)] == anchor else await template.encode(text)

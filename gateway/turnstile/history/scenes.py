@@ -1,7 +1,7 @@
-"""The short conversations that we play to a template, to see what it writes around each message.
+"""The *scenes*: short conversations that we have a template render, to see what it writes around messages.
 
-Each text in them is a made-up word that no template holds. So a rendering can be read by looking
-at what stands between two words.
+Each text in a scene is a made-up word that no template contains. So the text between two such words in a
+rendering is the template's own.
 """
 
 import json
@@ -16,7 +16,7 @@ from turnstile.history.template import Probe
 ASK, ASK_2, ASK_3, ASK_4 = "Qzask", "Qzagain", "Qzthird", "Qzfourth"
 REPLY, REPLY_2, THOUGHT = "Qzreply", "Qzanswer", "Qzthought"
 CALL, CALL_2, RESULT, RESULT_2 = "Qzfirstcall", "Qzlastcall", "Qzfirstresult", "Qzlastresult"
-RULE, TOOL = "Qzrule", "Qztool"
+RULE, _TOOL = "Qzrule", "Qztool"
 
 _WORD = re.compile(
     f"({'|'.join((ASK, ASK_2, ASK_3, ASK_4, REPLY, REPLY_2, THOUGHT, CALL, CALL_2, RESULT, RESULT_2, RULE))})"
@@ -26,7 +26,7 @@ TOOLS = [
     {
         "type": "function",
         "function": {
-            "name": TOOL,
+            "name": _TOOL,
             "description": "Looks a word up.",
             "parameters": {
                 "type": "object",
@@ -71,11 +71,14 @@ class ToolTurn:
 
 
 class Stage:
-    """A `Probe` that renders each scene only once, and gives the replies what the template insists on."""
+    """Renders scenes with one template.
+
+    It is a `Probe` that caches its renderings, and adds to each reply the fields that the template requires.
+    """
 
     def __init__(self, probe: Probe) -> None:
         self.reply_fields: Mapping[str, str] = {}
-        """What a reply must hold beside its content."""
+        """The fields that the template requires of a reply, besides its content."""
         self._probe = probe
         self._played: dict[str, str | None] = {}
 
@@ -84,7 +87,7 @@ class Stage:
         if isinstance(probe, cls):
             return probe
         stage = cls(probe)
-        # Some templates refuse a reply that has no reasoning, and some take an empty one for none.
+        # Some templates refuse a reply that has no reasoning, and some also refuse empty reasoning.
         for fields in ({}, {"reasoning": ""}, {"reasoning": "Hm."}):
             stage.reply_fields = fields
             if await stage.plain():
@@ -121,11 +124,17 @@ class Stage:
         return await self.ongoing(*chat(ASK, REPLY, ASK_2), tools=True)
 
     async def after_reasoning(self, *, inline: bool) -> Rendering:
-        """Some templates keep the reasoning of the latest reply, so another reply follows."""
+        """A chat whose first reply has reasoning.
+
+        Some templates keep the reasoning of the latest reply only, so a second reply follows.
+        """
         return await self.ongoing(*chat(ASK), reasoned(inline=inline), *chat(ASK_2, REPLY_2, ASK_3))
 
     async def tool_turn(self) -> ToolTurn | None:
-        """None if the template leaves out results. The last call is `CALL_2`, and its result `RESULT_2`."""
+        """Calls and their results, in a form that the template renders. None if it leaves results out.
+
+        The last call always holds the word `CALL_2`, and its result is `RESULT_2`.
+        """
         without_calls = None
         # Some templates allow only one call a reply, and some cannot read null content.
         for count, content in ((2, None), (1, None), (1, "")):
@@ -155,9 +164,9 @@ def calling(count: int, content: str | None) -> ToolTurn:
     results: list[Message] = []
     for word, result in ((CALL, RESULT), (CALL_2, RESULT_2))[-count:]:
         id_ = f"call0000{len(calls)}"  # Mistral insists on nine characters.
-        function = {"name": TOOL, "arguments": json.dumps({"word": word})}
+        function = {"name": _TOOL, "arguments": json.dumps({"word": word})}
         calls.append({"id": id_, "type": "function", "function": function})
-        results.append({"role": "tool", "tool_call_id": id_, "name": TOOL, "content": result})
+        results.append({"role": "tool", "tool_call_id": id_, "name": _TOOL, "content": result})
     return ToolTurn({"role": "assistant", "content": content, "tool_calls": calls}, results)
 
 

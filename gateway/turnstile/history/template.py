@@ -1,4 +1,4 @@
-"""A chat template and its tokenizer, seen from outside."""
+"""The interfaces through which this package uses a chat template and its tokenizer."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -11,10 +11,11 @@ TAG = f"T{uuid4().hex}"
 
 
 class Template(Protocol):
-    """Bound to one request: its tools, its template arguments, and whether it continues its last message."""
+    """A template bound to one request, with that request's tools and template arguments."""
 
     @property
-    def continues(self) -> bool: ...
+    def continues(self) -> bool:
+        """Whether the request continues its last message, so that the template leaves it open."""
 
     @property
     def fingerprint(self) -> str:
@@ -28,6 +29,8 @@ class Template(Protocol):
 
 
 class Probe(Protocol):
+    """A template that is given its tools with each call, from which a profile is derived."""
+
     async def __call__(
         self, messages: Sequence[Message], *, prompt: bool, tools: Sequence[Mapping[str, Any]] | None = None
     ) -> str | None:

@@ -1,4 +1,4 @@
-"""Knowing a reply again when its client resends it, with no session id.
+"""Recognising a reply when its client resends it, with no session id.
 
 A reply's key is a hash of everything that the client saw up to its end. It leaves out what clients
 are free to change or lose: reasoning, the ids of tool calls, the spacing of their JSON, and how a
@@ -30,7 +30,10 @@ def reply_keys(scope: str, messages: Sequence[Message]) -> dict[str, range]:
 
 
 def loose_keys(scope: str, messages: Sequence[Message]) -> list[str]:
-    """A key for each reply that depends on the replies alone, and so survives a clock in the instructions."""
+    """A key for each reply that covers the replies up to it, and no other message.
+
+    Unlike `reply_keys`, these stay the same if the instructions change, as they do when they hold the time.
+    """
     digest, keys = hashlib.sha256(_line(["loose", scope])), []
     for reply in replies_in(messages):
         digest.update(_line(_visible(messages[reply.start : reply.stop])))

@@ -1,13 +1,13 @@
 """Dropping the oldest turns and steps of a conversation that no longer fits the context.
 
-Whole turns go first. That does not help an agent, whose one turn can outgrow the context, and whose task
-would go with that turn as soon as its user said "continue". So the last turn, and the one before it if
-that is mostly steps, lose their oldest steps instead, and keep their questions and answers.
+Whole turns are dropped first. That does not help an agent: its one turn can outgrow the context, and its task
+would be dropped with that turn as soon as its user said "continue". So the last turn, and the one before it
+if that is mostly steps, lose their oldest steps instead, and keep their questions and answers.
 
-Dropping one turn or step at a time would change the start of every prompt, and with it lose the whole
-prefix cache on every request. So a conversation is cut only at marks about a quarter of a context
-apart. The marks are measured from its start, or from the start of the turn, so they stay put as it grows,
-whatever budget each reply has, and every replica finds the same ones with no state.
+Dropping one turn or step at a time would change the start of every prompt, and with it lose the whole prefix
+cache on every request. So a conversation is truncated only at *marks* about a quarter of a context apart. The
+marks are measured from its start, or from the start of the turn. So they stay put as it grows, whatever
+budget each reply has, and every replica finds the same ones with no state.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -23,14 +23,21 @@ from turnstile.history.template import Template
 _BYTES_PER_MESSAGE = 20  # Its header and closer.
 _BYTES_PER_TOKEN = 4
 _MARKS_PER_CONTEXT = (4, 16)
-"""The second serves where the first leaves next to nothing, as in text that takes a token a byte."""
-_STEPS_PER_MARK = (2, 1)
-"""The fewest, for each of those. With a mark after every large step, no request would find its prefix."""
-_REMARKS_PER_CONTEXT = 8
-"""What a user said between steps that have gone may fill an eighth of the context."""
+"""How many marks a context holds, on the first try and on the second.
 
-Measure = Callable[[Sequence[Message]], Awaitable[int]]
-"""The length of the prompt for these messages. Past the context, any length past the context will do."""
+The second try is made if the first keeps next to nothing, as happens with text that takes a token for each
+byte.
+"""
+_STEPS_PER_MARK = (2, 1)
+"""The fewest steps between two marks, on each of those tries.
+
+With a mark after every large step, the prompt's start would move on every request and miss the prefix cache.
+"""
+_REMARKS_PER_CONTEXT = 8
+"""The remarks that are kept from dropped steps may fill an eighth of the context."""
+
+_Measure = Callable[[Sequence[Message]], Awaitable[int]]
+"""Gives the length of the prompt for these messages. If it exceeds the context, any such length will do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,44 +55,51 @@ class Window:
 class Shortened:
     messages: Sequence[Message]
     turns: int = 0
+    """How many whole turns were dropped."""
     steps: int = 0
-    """How many whole turns went, and how many steps of the turns that stayed."""
+    """How many steps were dropped from the remaining turns."""
 
 
-async def shorten(messages: Sequence[Message], window: Window, measure: Measure) -> Shortened:
-    """The messages that fit. Instructions, the last question and its newest step stay even if they do not."""
-    cutter = _Cutter(messages, window, measure)
-    turns = await cutter.whole_turns()
-    if turns < cutter.last:
-        return cutter.without(turns)
-    before, latest = cutter.steps_of(turns - 1), cutter.steps_of(turns)
-    older = latest if await cutter.is_superseded(latest) else latest[:-1]
+async def shorten(messages: Sequence[Message], window: Window, measure: _Measure) -> Shortened:
+    """Drop turns and steps until the messages fit.
+
+    Instructions, the last question and its newest step stay even if they do not fit. The one exception is a
+    newest step that overflows the context, once its user has spoken again.
+    """
+    truncator = _Truncator(messages, window, measure)
+    turns = await truncator.whole_turns()
+    if turns < truncator.last:
+        return truncator.without(turns)
+    before, latest = truncator.steps_of(turns - 1), truncator.steps_of(turns)
+    older = latest if await truncator.is_superseded(latest) else latest[:-1]
     if (
         before
-        and await cutter.is_long(before, latest)
-        and (both := await cutter.trim(turns - 1, before, older))
+        and await truncator.is_long(before, latest)
+        and (both := await truncator.drop_steps(turns - 1, before, older))
     ):
         return both
-    return (older and await cutter.trim(turns, older)) or cutter.without(turns, older, remarks=False)
+    return (older and await truncator.drop_steps(turns, older)) or truncator.without(
+        turns, older, remarks=False
+    )
 
 
 async def fit(
     messages: Sequence[Message], window: Window, template: Template
 ) -> tuple[Sequence[Message], int]:
-    """The messages that fit if only whole turns may go, and how many went."""
-    cutter = _Cutter(messages, window, measure_with(template, window))
-    shortened = cutter.without(await cutter.whole_turns())
+    """The messages that fit if only whole turns may be dropped, and how many were dropped."""
+    truncator = _Truncator(messages, window, measure_with(template, window))
+    shortened = truncator.without(await truncator.whole_turns())
     return shortened.messages, shortened.turns
 
 
-def measure_with(template: Template, window: Window) -> Measure:
+def measure_with(template: Template, window: Window) -> _Measure:
     return partial(_length, template, window)
 
 
-class _Cutter:
-    """One transcript and the ways to cut it. A turn runs from a user's message to the next."""
+class _Truncator:
+    """One transcript and the ways to truncate it. A turn runs from a user's message to the next."""
 
-    def __init__(self, messages: Sequence[Message], window: Window, measure: Measure) -> None:
+    def __init__(self, messages: Sequence[Message], window: Window, measure: _Measure) -> None:
         self._messages = messages
         self._window = window
         self._measure = measure
@@ -98,6 +112,10 @@ class _Cutter:
         return steps_in(self._messages, bounds[turn], bounds[turn + 1]) if turn >= 0 else []
 
     def without(self, turns: int, steps: Sequence[Step] = (), *, remarks: bool = True) -> Shortened:
+        """The transcript without its first `turns` and without `steps`.
+
+        With `remarks`, the newest remarks in those steps stay.
+        """
         gone = {at for step in steps for at in step}
         if remarks:
             allowance = self._window.context * _BYTES_PER_TOKEN // _REMARKS_PER_CONTEXT
@@ -111,12 +129,12 @@ class _Cutter:
         return Shortened(kept, turns, len(steps))
 
     async def whole_turns(self) -> int:
-        """How many have to go. If that is all but the last, the rest may still be too long."""
+        """How many turns must be dropped. If that is all but the last, the rest may still be too long."""
         sizes = [_size(self._messages[start:end]) for start, end in pairwise(self._starts)]
         return await self._first_fit([sizes], self.without)
 
     async def is_superseded(self, latest: Sequence[Step]) -> bool:
-        """Whether the newest step overflows the context, and its user has spoken since. Then it may go."""
+        """Whether the newest step may be dropped: it overflows the context, and the user has spoken since."""
         if not (latest and self._messages[-1]["role"] == "user" and text_of(self._messages[-1])):
             return False
         return (
@@ -127,45 +145,58 @@ class _Cutter:
     async def is_long(self, before: Sequence[Step], latest: Sequence[Step]) -> bool:
         """Whether the steps of the turn before the last take over half of the room that there is for steps.
 
-        The `latest` steps are not counted, so that the answer holds while the last turn grows.
+        The `latest` steps, which are those of the last turn, are not counted. So the answer stays the same
+        while that turn grows.
         """
         bare = await self._length(self.without(self.last - 1, [*before, *latest], remarks=False))
         whole = await self._length(self.without(self.last - 1, latest, remarks=False))
         return whole - bare > (self._window.room - bare) // 2
 
-    async def trim(self, turns: int, *runs: Sequence[Step]) -> Shortened | None:
-        """Drop `turns`, and of the steps in `runs` as many as have to go. None if all would not be enough."""
+    async def drop_steps(self, turns: int, *runs: Sequence[Step]) -> Shortened | None:
+        """Drop the first `turns`, and as many of the oldest steps in `runs` as necessary.
+
+        Each run holds the steps of one turn. None if the prompt is too long even without all of them, unless
+        `_is_tolerable` accepts it.
+        """
         steps = [step for run in runs for step in run]
 
-        def cut(count: int) -> Shortened:
+        def dropping(count: int) -> Shortened:
             return self.without(turns, steps[:count])
 
-        if await self._length(cut(0)) <= self._window.room:
-            return cut(0)
-        if (least := await self._length(cut(len(steps)))) > self._window.room:
-            return cut(len(steps)) if await self._is_tolerable(least, runs[-1]) else None
+        if await self._length(dropping(0)) <= self._window.room:
+            return dropping(0)
+        if (least := await self._length(dropping(len(steps)))) > self._window.room:
+            return dropping(len(steps)) if await self._is_tolerable(least, runs[-1]) else None
         sizes = [[_step_size([self._messages[at] for at in step]) for step in run] for run in runs]
-        return cut(await self._first_fit(sizes, cut, least, _STEPS_PER_MARK))
+        return dropping(await self._first_fit(sizes, dropping, least, _STEPS_PER_MARK))
 
     async def _is_tolerable(self, length: int, older: Sequence[Step]) -> bool:
-        """A large newest step must not cost an agent its task, which may take a quarter of what is left."""
+        """Whether to accept a prompt of this `length`, though it leaves the reply less room than it should.
+
+        A large newest step must not cost an agent its task. So the task may take a quarter of the context
+        that is left after what can never be dropped.
+        """
         bare = await self._length(self.without(self.last, older, remarks=False))
         return length <= bare + (self._window.context - bare) // 4
 
     async def _first_fit(
         self,
         sizes: Sequence[Sequence[int]],
-        cut: Callable[[int], Shortened],
+        dropping: Callable[[int], Shortened],
         least: int = 0,
         strides: Sequence[int] = (1, 1),
     ) -> int:
-        """The first mark from which the prompt fits, or else the end. `least` is what no cut can remove."""
+        """How many turns or steps to drop: those before the first mark at which the prompt fits, or else all.
+
+        `dropping` gives the transcript without that many. `least` is its length without all of them.
+        """
         window, dropped = self._window, sum(map(len, sizes))
         for parts, stride in zip(_MARKS_PER_CONTEXT, strides, strict=True):
             kept = 0
-            # From the newest mark backwards, so that the work depends on the context and not on the history.
+            # Start at the newest mark, so that the work depends on the size of the context and not on the
+            # length of the history.
             for mark in reversed(_marks(sizes, window.context * _BYTES_PER_TOKEN // parts, stride)):
-                if (length := await self._length(cut(mark))) > window.room:
+                if (length := await self._length(dropping(mark))) > window.room:
                     break
                 dropped, kept = mark, length
             if dropped == 0 or kept - least >= (window.room - least) // 4:
@@ -185,15 +216,17 @@ def _turn_starts(messages: Sequence[Message]) -> list[int]:
         # Anthropic's clients send a user's text along with tool results; it belongs to the same turn.
         if role == "user" and previous not in ("user", "tool"):
             asks.append(at)
-        if not (previous == "tool" and role in INSTRUCTIONS):  # Even if an instruction stands between them.
+        # That holds even if an instruction stands between the results and the text.
+        if not (previous == "tool" and role in INSTRUCTIONS):
             previous = role
     return [0, *asks[1:]]
 
 
 def _marks(runs: Iterable[Sequence[int]], spacing: int, stride: int) -> list[int]:
-    """How many sizes lie before each mark. Each run begins with a mark, and is measured from there.
+    """The position of each mark, as the number of turns or steps before it.
 
-    From one mark to the next there are at least `stride` sizes, which add up to `spacing` or more.
+    Each run holds the sizes of consecutive turns or steps. It begins with a mark, and is measured from there.
+    Between two marks of a run lie at least `stride` sizes, which add up to `spacing` or more.
     """
     marks, count = set(), 0
     for run in runs:
@@ -216,7 +249,7 @@ def _size(messages: Iterable[Message]) -> int:
 
 
 def _step_size(messages: Sequence[Message]) -> int:
-    """Templates leave out the reasoning of earlier turns, but not that of the steps in this one."""
+    """A step's size includes its reasoning, because templates leave out only that of earlier turns."""
     return _size(messages) + sum(_bytes(str(message.get("reasoning") or "")) for message in messages)
 
 
@@ -227,7 +260,7 @@ def _bytes(text: str) -> int:
 async def _length(template: Template, window: Window, messages: Sequence[Message]) -> int:
     text = await template.render(messages)
     try:
-        # What the template refuses is left whole, for vLLM to say why.
+        # If the template refuses the messages, drop nothing, and let vLLM report the error.
         return 0 if text is None else len(await template.encode(text))
     except ContextFull:
         return window.context + 1

@@ -40,14 +40,18 @@ _VISIBLE = re.compile(r"</?(?:think|tool_calls?|tool_response|arg_key|arg_value)
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The tokenizer has a token for each byte, and for each marker that is listed, or else spelled."""
+    """A template, and a tokenizer with one token for each byte and one for each marker.
+
+    The markers are `special` and `visible`. Where those are not given, they are found in the template's
+    source.
+    """
 
     source: str = field(repr=False)
     eos: tuple = (OTHER_EOS,)
     """What the generation config names."""
     eos_token: str = "</s>"
     bos_token: str = "<s>"
-    """These two are what the template prints."""
+    """`eos_token` and `bos_token` are the values that the template prints."""
     special: tuple | None = None
     visible: tuple | None = None
     content_format: str | None = None
@@ -62,7 +66,8 @@ class Checkpoint:
     def tokenizer(self):
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         ids = {token: id_ for id_, token in enumerate([*alphabet, "ye"])}
-        backend = Tokenizer(models.BPE(ids, [("y", "e")]))  # So that `Ay`, `e` is not how `Aye` is tokenized.
+        # The one merge makes `Ay` followed by `e` differ from the tokens of `Aye`.
+        backend = Tokenizer(models.BPE(ids, [("y", "e")]))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
         special = _SPECIAL.findall(self.source) + _ROLES if self.special is None else self.special
@@ -95,7 +100,7 @@ class Checkpoint:
         arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
         content_format = self.content_format or hf._detect_content_format(self.source, default="string")
         conversation, _, _ = parse_chat_messages(deepcopy(list(messages)), _TEXT_ONLY, content_format)
-        # These lines stand for `safe_apply_chat_template`, which would parse the template twice more.
+        # These lines do the work of `safe_apply_chat_template`, which would parse the template twice more.
         has_developer = any(message["role"] == "developer" for message in conversation)
         if has_developer and not hf._detect_developer_role_support(self.source):
             conversation = hf._consolidate_system_messages(hf._convert_developer_to_system(conversation))

@@ -32,7 +32,7 @@ def calls(*cities, content=None):
 
 
 class Client:
-    """It is also the `Template` of its own requests."""
+    """A client, which also serves as the `Template` of its own requests."""
 
     fingerprint = ""
 

@@ -17,7 +17,7 @@ async def rendered(checkpoint, tools, messages):
 
 
 def a_step(dice, number, odds):
-    """A reply, and what the client sends back. `odds` are those of a call, of a thought, and of an oddity."""
+    """A reply and what the client sends back. `odds` are the chances of a call, a thought and an oddity."""
     text = f"Text {dice.randrange(6)}"
     thought = dice.choice([{"reasoning": f"Hm {number}."}, {"content": f"<think>Hm {number}.</think>So."}])
     thought = thought if dice.random() < odds[1] else {}
@@ -33,7 +33,7 @@ def a_step(dice, number, odds):
 
 
 async def shortened_turns(render, dice, odds, verdicts):
-    """`verdicts` holds those of the self-check, by the shape of the chat."""
+    """`verdicts` caches the result of the self-check for each shape of chat."""
     messages, count = [*dice.choice([[], [system("Be brief.")]]), user("Begin.")], 0
     text = await render(messages)
     for number in range(14):
@@ -86,7 +86,7 @@ def test_a_template_that_looks_far_or_refuses_the_scenes_fails_the_self_check(wr
     )
 
 
-def test_a_rendering_is_found_only_by_its_own_chat_and_gives_way_to_the_next():
+def test_a_rendering_is_found_only_by_its_own_chat_and_is_replaced_by_the_next():
     renderings, chat = Renderings(2**20), [user("a"), assistant("b"), user("c")]
     renderings.keep(keys_of(b"ann", chat), "abc")
     longer = [*chat, assistant("d"), user("e")]

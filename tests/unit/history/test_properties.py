@@ -169,7 +169,7 @@ def test_a_question_that_follows_no_reply_reaches_the_model(case):
             assert text == client.stock()
 
 
-def test_the_boundaries_frame_each_turn_and_cut_a_prompt_exactly(case):
+def test_the_boundaries_frame_each_turn_and_split_a_prompt_exactly(case):
     checkpoint = case.unnamed
     boundaries, ids = checkpoint.profile.boundaries, checkpoint.vocabulary.ids
     assert not [

@@ -1,4 +1,4 @@
-"""A profile holds only what the template bears out, on one small template for each way to be wrong."""
+"""A profile states only what is true of its template. Each small template here invites one mistake."""
 
 from dataclasses import replace
 

@@ -21,7 +21,7 @@ NO_NOTE, AMBIGUOUS = Fallback.NO_NOTE, Fallback.AMBIGUOUS
 
 
 class Group:
-    """Episodes that begin with the same question. It is also their `Notes`."""
+    """Episodes that begin with the same question. This object also serves as their `Notes`."""
 
     def __init__(self):
         self.notes, self.tokens = {}, {}
@@ -43,7 +43,7 @@ class Group:
         )
 
     def note(self, *replies, ids, items=(), fingerprint="tools", stop_word="", **changes):
-        """The last of the `replies` has been sampled as `ids`, after the others were resent."""
+        """Write the note of the last of the `replies`, sampled as `ids` after the others were resent."""
         messages, keys, _ = self._recognised(replies)
         earlier = self._recognised(replies[:-1])[2].notes
         note = Note(stop_word, Sample(fingerprint, Prefix(len(ids)), Prefix(len(ids)), None))
@@ -128,7 +128,7 @@ def test_siblings_with_the_same_decisive_ids_give_the_same_prompt(model, stop_wo
     assert len(prompts) < len(endings) or model in (SPACED, TWO_CLOSERS)
 
 
-def test_a_note_that_was_sampled_with_other_tools_is_no_rival():
+def test_a_note_that_was_sampled_with_other_tools_causes_no_ambiguity():
     group = Group()
     for number, fingerprint in enumerate(["tools", "others"]):
         group.note(assistant("A"), ids=[number], fingerprint=fingerprint)
@@ -159,7 +159,7 @@ def test_a_note_that_says_less_is_still_a_sibling(changes, outcomes):
     assert list(map(group.resend, resent)) == outcomes
 
 
-def test_calls_that_a_parser_numbers_do_not_vouch_for_another_replys_items():
+def test_a_numbered_call_id_does_not_match_a_reply_whose_item_ids_differ():
     group, ours, theirs = Group(), f"fc_{1:016x}", f"fc_{2:016x}"
     group.note(reply("A", "look:0"), ids=[1], items=[ours])
     assert [group.resend(reply(None, "look:0"), items=[id_]) for id_ in (ours, theirs)] == [[1], NO_NOTE]
@@ -204,7 +204,7 @@ def test_an_episode_is_never_given_the_ids_of_another(data):
 
 
 @pytest.mark.parametrize(("default", "asked"), [(True, None), (False, True)])
-def test_a_strict_policy_gives_way_to_nothing_that_stands_in_its_way(default, asked):
+def test_a_strict_policy_never_falls_back(default, asked):
     policy = Policy(StopWords.TEMPLATE, Tokens.SAMPLED, strict=default).asking(None, None, asked)
     assert policy.facing(Fallback.CONFLICT).fallback is None
     assert policy.asking(None, None, strict=False).facing(Fallback.MEDIA).fallback is Fallback.MEDIA
