@@ -17,7 +17,7 @@ class Cause(StrEnum):
     LOOP = "repetition_detected"
     SHUTDOWN = "shutdown"
     ABORT = "abort"
-    """vLLM's own, as when a trainer pauses it to update the weights."""
+    """vLLM itself aborted the request, as it does when a trainer pauses it to update the weights."""
 
 
 ABORTS = frozenset(Cause) - {Cause.END_OF_TURN, Cause.STOP, Cause.LENGTH, Cause.ERROR}

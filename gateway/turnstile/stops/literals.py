@@ -6,10 +6,11 @@ from turnstile.stops.scanner import Hit
 
 
 class LiteralScanner:
-    """Keeps only the longest end of the text that some stop begins with, which is nearly always nothing.
+    """A `Scanner` for stop strings. `ranks` gives the precedence of each.
 
-    Stops are indexed by their first and last characters and not compiled to an automaton, whose
-    building would cost a request with long stops more than its whole reply.
+    It keeps only the longest suffix of the text that some stop begins with, which is nearly always empty. The
+    stops are indexed by their first and last characters. They are not compiled to an automaton, because for a
+    request with long stops, building one would cost more than scanning the whole reply.
     """
 
     def __init__(self, ranks: Mapping[str, int]) -> None:
@@ -47,6 +48,7 @@ class LiteralScanner:
         self._offsets.clear()
 
     def _first_open(self, text: str) -> int:
+        """The offset of the longest suffix of `text` that is the start of a stop, but not all of it."""
         for start, char in enumerate(text):
             if char in self._openings:
                 rest = text[start:]

@@ -1,8 +1,8 @@
 """Noticing that a model has begun to repeat itself. The less sure the guard is, the longer it waits.
 
-Nobody asks for a thousand tokens of white space, or of one sentence, so those are cut early. A grid of
-zeros or all the verses of a song may be just what was asked for, so any other repetition gets five times
-as long.
+Nobody asks for a thousand tokens of white space, or of one sentence repeated, so such a reply is cut early.
+But a grid of zeros or all the verses of a song may be just what was asked for, so by default any other
+repetition may go on five times as long.
 """
 
 import math
@@ -15,18 +15,23 @@ from turnstile.stops.prose import is_prose
 
 _CHECK_EVERY = 16
 _BLOCK = 256
-"""The tokens whose text is read for news at a time."""
+"""How many tokens make one block of text for `Novelty`."""
 
 
 @dataclass(frozen=True, slots=True)
 class LoopRule:
-    """A reply loops once it ends in any of these. All but `copies` are counts of tokens.
+    """When a reply counts as looping. Every field but `copies` is a number of tokens.
 
-    - `span` of white space.
-    - `copies` copies of one cycle of up to `max_period`, which together fill `span` if they are prose, and
-      `data_span` if not.
-    - `stale_span` that say nothing new, each compared with the `look_back` before it. That is the shorter of
-      the two, so that a draft of any length may be written out once more.
+    A reply loops once it ends in any of these:
+
+    - `span` tokens of white space.
+    - At least `copies` copies of one cycle of up to `max_period` tokens. Together they must fill `span`
+      tokens if they are prose, and `data_span` tokens if not.
+    - `stale_span` tokens that say nothing new, when compared with the `look_back` tokens before them.
+
+    `look_back` is shorter than `stale_span`, so that the model may write out a draft of any length a second
+    time. The copy of a short draft ends before `stale_span`, and the original of a long one is too far back
+    to be compared.
     """
 
     span: int = 1000
@@ -45,18 +50,23 @@ class LoopGuard:
         self._window = max(rule.span, rule.data_span, rule.copies * rule.max_period, _BLOCK)
         self._fresh: list[int] = []
         self._fresh_text: list[str] = []
-        self._recent = ""  # One character a token, newest first: `str.find` does the searching.
-        self._texts = deque[str](maxlen=self._window // _CHECK_EVERY)  # Newest first, one for each check.
+        # The latest tokens, newest first. Each is stored as one character, so that `str.find` can search
+        # them.
+        self._recent = ""
+        self._texts = deque[str](maxlen=self._window // _CHECK_EVERY)  # The text of each check, newest first.
         self._count = 0
         self._blank = 0
         self._next_search = 0
-        self._cycle_span: int | None = None  # What the current cycle may fill, once its text has been judged.
+        # How many tokens the current cycle may fill. None until its text has been judged to be prose or data.
+        self._cycle_span: int | None = None
         self._novelty: Novelty | None = None
         self._is_stale = False
 
     def feed(self, token: int, text: str) -> bool:
         """Take the next token and the text that it added. True if the reply is looping."""
-        if text:  # No text is not white space: a server may run with no tokenizer, or hide audio tokens.
+        # A token with no text does not count as white space: a server may run with no tokenizer, or hide
+        # audio tokens.
+        if text:
             self._blank = self._blank + 1 if text.isspace() else 0
         self._fresh.append(token)
         self._fresh_text.append(text)
@@ -74,7 +84,7 @@ class LoopGuard:
 
     def _read_block(self) -> bool:
         rule = self._rule
-        if self._novelty is None:  # Most replies end before they need one.
+        if self._novelty is None:  # Built late, because most replies end before their first block.
             span = math.ceil(max(rule.span, rule.stale_span) / _BLOCK)
             self._novelty = Novelty(span, look_back=max(rule.look_back // _BLOCK - 1, 0))
         return self._novelty.has_run_out(self._text(_BLOCK))
@@ -85,8 +95,9 @@ class LoopGuard:
             return False
         if not (length := self._cycle_length(rule.span)):
             self._cycle_span = None
-            # With three copies or more, a loop's last two thirds of a span have all occurred before. If not
-            # even the last half has, the next sixth cannot complete one.
+            # A loop has three copies or more, so its last two thirds of a span repeat earlier tokens. If not
+            # even the last half of a span does so now, no loop can be complete within the next sixth of a
+            # span, and we need not search until then.
             if not self._last_occurred(rule.span // 2):
                 self._next_search = self._count + rule.span // 6
             return False
@@ -96,11 +107,12 @@ class LoopGuard:
             self._cycle_span = rule.span if is_sure else rule.data_span
         if length >= self._cycle_span:
             return True
-        self._next_search = self._count + rule.span // 6  # The long wait need not end to the token.
+        # `data_span` need not be enforced to the exact token, so search less often while it fills.
+        self._next_search = self._count + rule.span // 6
         return bool(self._cycle_length(self._cycle_span))
 
     def _cycle_length(self, span: int) -> int:
-        """How many tokens make enough copies of the cycle in which the reply ends. 0 if there is none.
+        """The length of the loop that ends the reply: `span`, or `copies` periods if that is more. Or 0.
 
         If a text ends in a cycle of period p, then its last n >= p tokens last occurred exactly p tokens
         earlier. One substring search therefore finds any period up to n, whatever repeats inside the
@@ -120,7 +132,7 @@ class LoopGuard:
         return 0
 
     def _last_occurred(self, size: int) -> int:
-        """How many tokens earlier the last `size` also stand, within the longest period. Otherwise 0."""
+        """The distance back to the previous occurrence of the last `size` tokens. 0 if over `max_period`."""
         return max(self._recent.find(self._recent[:size], 1, size + self._rule.max_period), 0)
 
     def _text(self, tokens: int) -> str:

@@ -1,12 +1,12 @@
-"""The text of one reply, cut at its first stop.
+"""The text of one reply, which ends at its first stop.
 
 The rules:
 
 - Of two stops, the one that ends first wins; then the one listed first. The caller's strings are
   listed before the caller's patterns, and both before the model's own markers.
 - A stop that spells out a whole special token reads the reply with its special tokens spelled out.
-  To every other stop a hidden one is not there, and a shown one is a wall.
-- The caller's stops pass over reasoning, unless they name the marker that closes it.
+  Every other stop ignores a hidden special token, and cannot match in or across one that is shown.
+- The caller's stops do not apply to reasoning, unless they contain the marker that closes it.
 - Text is released as soon as no stop that would hide it can still begin in it.
 """
 
@@ -26,7 +26,7 @@ class Match:
     text: str
     start: int
     end: int
-    """`start` and `end` count the characters that decoding gave, without hidden special tokens."""
+    """`start` and `end` are offsets in the decoded reply, in which hidden special tokens take no room."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +34,11 @@ class _Kind:
     """How a group of stops reads the reply."""
 
     sees_special: bool
+    """Whether the stops are matched against the spellings of special tokens too."""
     waits: bool
+    """Whether they skip the reasoning, and apply only to the answer."""
     holds_back: bool
+    """Whether text that may be the start of one is withheld from the client."""
 
 
 class Plan:
@@ -54,7 +57,8 @@ class Plan:
         for rank, text in enumerate(stops.texts):
             special = vocabulary.holds_special(text) or any(token in text for token in end_tokens)
             waits = not (reasoning_end and reasoning_end in text)
-            # An included stop hides nothing, but its hidden special tokens have yet to be put in.
+            # A stop that is included in the reply hides no text, so it need not hold any back. The exception
+            # is one with special tokens: decoding hides those, and we put them back when the stop fires.
             self._add(text, rank, _Kind(special, waits, holds_back=special or not stops.include))
         for rank, text in enumerate(end.texts, self.first_marker_rank):
             self._add(text, rank, _Kind(vocabulary.holds_special(text), waits=False, holds_back=True))
@@ -102,7 +106,7 @@ class Matcher:
             hit = scanner.scan(piece, [at] * len(piece) if hidden else range(at, self.length), armed)
             if hit and (first is None or hit < first):
                 first = hit
-        return self._cut(first, at if hidden else at + first.consumed) if first else None
+        return self._end_at(first, at if hidden else at + first.consumed) if first else None
 
     def release(self, *, final: bool) -> str:
         """The text that can be sent now and has not been. With `final`, all that is left."""
@@ -115,7 +119,8 @@ class Matcher:
         text, self._unsent = self._unsent[:free], self._unsent[free:]
         return text
 
-    def _cut(self, hit: Hit, end: int) -> Match:
+    def _end_at(self, hit: Hit, end: int) -> Match:
+        """End the unsent text before this stop, or after it if the caller asked to include it."""
         callers = hit.rank < self._plan.first_marker_rank
         start = hit.start - (self.length - len(self._unsent))
         if callers and self._plan.stops.include:

@@ -1,16 +1,18 @@
-"""Whether a reply still says anything new, read a block of text at a time.
+"""Telling whether a reply still says anything new, from one block of its text at a time.
 
-Counters say nothing, and are masked first. A block is then *stale* unless it has news:
+A counter, such as the number of a list item, changes without saying anything. So counters are masked first. A
+block is then *stale* unless it has *news*, which is any of these:
 
-- Half of its phrases are new.
-- It has a new number, or a sentence with a new combination of names.
-- A row differs from the last row with the same punctuation. That is news even if the rows are all drawn from
-  a few values, because a list of labels looks like that. A row is a line that is not prose, or one with a
-  counter inside its sentence, such as "Test 7 passed."
+- More than half of the phrases that we sample from it are new.
+- It has a new number, or at least two sentences with new combinations of names.
+- It has a row with new punctuation, or one that differs from the last row with the same punctuation. A *row*
+  is a line that is not prose, or that has a counter inside its sentence, such as "Test 7 passed." Such a
+  row is news even if all rows are drawn from a few values, because a list of labels looks like that.
+- It has fewer than `_FEWEST_WORDS` different words.
 
-News starts the count of stale blocks afresh. A new word is too little for that, and sets it back by one.
+News resets the count of stale blocks to zero. A new word is weaker evidence, and lowers the count by one.
 
-Rows that differ can still form a cycle, so the text is searched for one too.
+Rows that differ from their neighbours can still form a cycle, so the text is also searched for cycles.
 """
 
 import re
@@ -23,7 +25,7 @@ from turnstile.stops.prose import LETTERS, WORD, is_prose_line
 
 _UNFINISHED_WORD = re.compile(rf"[{LETTERS}\d.]*\Z")
 _ESCAPED_NEWLINE = re.compile(r"\\n(?![a-z])")
-"""As in a JSON string, and not as in LaTeX's `\\neq`."""
+"""Matches an escaped newline in a JSON string, but not the start of a LaTeX command such as `\\neq`."""
 _FENCE = re.compile(r"^ *(?:```|~~~)", re.MULTILINE)
 _NAME_OR_END = re.compile(r"[A-Z][a-z]+|[.!?\n]")
 _INNER_COUNTER = re.compile(rf"\w [{COUNTER}{COUNTDOWN}](?!\**[:)])")
@@ -32,9 +34,12 @@ _ALL_BUT_PUNCTUATION = re.compile(r"[^!-/:-@\[-`{-~]+")
 _PHRASE_LENGTH = 16
 _PHRASES_TRIED = 12
 _FEWEST_WORDS = 4
-"""A block with fewer different words is a list of labels, moves or tiles, in which the order is the news."""
+"""A block with fewer different words is a list of labels, moves or tiles, whose order is what is new."""
 _COUNTED_COPIES = 8
-"""Of a cycle with a counter in it. Made-up records often take their values in turn from a longer list."""
+"""How many copies of a cycle with a counter in it make a loop.
+
+It is high because made-up records often take their values in rotation from a list.
+"""
 
 # A table that is full is emptied. That bounds its memory, and at worst makes old text look new once more.
 _MOST_WORDS = _MOST_ROWS = 2048
@@ -53,11 +58,11 @@ class Novelty:
         self._open_line = ""
         self._numbers = Numbers()
         self._backwards = deque[str](maxlen=span + look_back)
-        self._masked = deque[str](maxlen=span)  # Since the last new number.
+        self._masked = deque[str](maxlen=span)  # The masked blocks since the last new number.
         self._wordings = deque[str](maxlen=look_back)
         self._words: set[str] = set()
         self._names: set[str] = set()
-        self._rows: dict[str, str] = {}  # By their punctuation.
+        self._rows: dict[str, str] = {}  # The latest row with each pattern of punctuation.
 
     def has_run_out(self, block: str) -> bool:
         """Take the next block. True if the reply has said nothing new for too long."""
@@ -71,7 +76,10 @@ class Novelty:
         return self._stale >= self._span or self._is_a_counted_cycle() or self._is_a_long_cycle()
 
     def _whole_lines(self, block: str) -> str:
-        """Hold back an unfinished line or, if that is all there is, an unfinished word."""
+        """The text that is ready to read. An unfinished last line is held back for the next block.
+
+        If there is no line break at all, only an unfinished last word is held back.
+        """
         text = _ESCAPED_NEWLINE.sub("\n", self._unread + block)
         end = text.rfind("\n") + 1
         if not end and (word := _UNFINISHED_WORD.search(text, len(text) - 32)):
@@ -90,7 +98,8 @@ class Novelty:
             has_new_number
             or len(distinct) < _FEWEST_WORDS
             or self._has_new_phrases(wording)
-            or self._has_new_names(text) | self._has_new_row(lines)  # Each has to remember the block.
+            # `|` and not `or`, because both calls have to record what the block holds.
+            or self._has_new_names(text) | self._has_new_row(lines)
         ):
             self._stale = 0
         elif new_words := distinct - self._words:
@@ -112,9 +121,10 @@ class Novelty:
         return False
 
     def _has_new_names(self, text: str) -> bool:
-        # A block may begin and end within a sentence, so the first and the last are left out.
+        # A block may begin and end in the middle of a sentence, so its first and last sentences are left out.
         sentences = re.split(r"[.!?\n]", "".join(_NAME_OR_END.findall(text)))[1:-1]
-        new = {names for names in sentences if not names.istitle()} - self._names  # One word is no name.
+        # Every sentence begins with a capital, so one capitalised word alone does not count as a name.
+        new = {names for names in sentences if not names.istitle()} - self._names
         self._names = new if len(self._names) > _MOST_NAMES else self._names | new
         return len(new) > 1
 
@@ -123,13 +133,15 @@ class Novelty:
         for row in map(str.strip, filter(cache(_is_row), lines)):
             last = self._rows.setdefault(_ALL_BUT_PUNCTUATION.sub("", row), row)
             if row != last or len(self._rows) > _MOST_ROWS:
-                self._rows.clear()  # The rest of the block need not be read, and would leave these outdated.
+                # We skip the rest of the block, so the recorded rows would no longer be the latest ones.
+                self._rows.clear()
                 return True
         return len(self._rows) > known
 
     # Cycles that the tokens do not show
 
     def _is_a_counted_cycle(self) -> bool:
+        """Whether the last `span` blocks repeat one cycle, in which only counters change."""
         if len(self._masked) < self._span:
             return False
         text = "".join(self._masked)
@@ -138,7 +150,7 @@ class Novelty:
         return (COUNTER in text or COUNTDOWN in text) and period > 0 and text.startswith(text[period:])
 
     def _is_a_long_cycle(self) -> bool:
-        """The span is a copy of text that came more than a block earlier."""
+        """Whether the last `span` blocks are an exact copy of text that began more than a block earlier."""
         if len(self._backwards) <= self._span:
             return False
         distance = "".join(self._backwards).find("".join(islice(self._backwards, self._span)), 1)

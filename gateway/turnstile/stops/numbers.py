@@ -1,7 +1,7 @@
-"""Telling the numbers that only count from the numbers that say something.
+"""Telling counters, such as the numbers of list items, from numbers that carry information.
 
-A number's *place* is the few characters before it in its sentence, such as `"age": `, or none at the start
-of a line. It is compared with the last numbers in the same place.
+A number's *place* is the few characters before it in its sentence, such as `"age": `. At the start of a line,
+the place is empty. Each number is compared with the last few numbers that had the same place.
 """
 
 import re
@@ -10,12 +10,15 @@ from collections import defaultdict
 from turnstile.stops.prose import FULL_STOPS
 
 COUNTER = "\x01"
-"""Stands for a number that is one more than the last, or for a numeral that begins a list item."""
+"""Replaces a number that is one more than the last in its place, or a numeral that begins a list item."""
 COUNTDOWN = "\x02"
+"""Replaces a number that is one less than the last in its place."""
 _SAME = "\x03"
+"""Replaces a number that equals the last in its place, or is the first there."""
 _STEPS = {1: COUNTER, -1: COUNTDOWN}
 
-# In a field, `20.1` is one measurement. Elsewhere it may be a clause, whose two parts both count.
+# In a field of a record, `20.1` is one measurement. Elsewhere it may be the number of a section, in which
+# both parts are counters.
 _NUMBER = re.compile(r"((?<=[,:|=$\t]) ?\d{1,18}\.\d{1,18}|\d{1,18})")
 _CHINESE = "[〇零一二三四五六七八九十百千]+"
 _LIST_NUMERAL = re.compile(
@@ -31,7 +34,11 @@ _SENTENCE_BREAK = re.compile(rf"[\n{FULL_STOPS}]|.[.!?] ")
 _PLACE_LENGTH = 8
 _MOST_PLACES = 1024
 _VALUES_IN_A_PLACE = 4
-"""A thought that goes round in circles comes back to a few values. A die has more, and so has a sensor."""
+"""How many recent values each place remembers.
+
+Reasoning that goes round in circles keeps returning to a few values. Real data, such as the rolls of a die or
+the readings of a sensor, has more.
+"""
 
 
 class Numbers:
@@ -40,27 +47,28 @@ class Numbers:
         self._gap = "\n"
 
     def read(self, text: str) -> tuple[str, bool]:
-        """Take the next text, which does not end within a number.
+        """Take the next text, which must not end in the middle of a number.
 
-        Returns it with its counters masked, and whether any other number is new in its place.
+        Returns the text with its counters masked, and whether any other number is new in its place.
         """
-        before = self._gap[-1:]  # It shows whether the text begins a line.
+        before = self._gap[-1:]  # The previous character shows whether the text begins a line.
         text = _LIST_NUMERAL.sub(rf"\1{COUNTER}", before + text).removeprefix(before)
-        parts = _NUMBER.split(text)  # Gaps and numbers, in turn.
+        parts = _NUMBER.split(text)  # The text between numbers alternates with the numbers.
         *gaps, self._gap = (gap[-_PLACE_LENGTH:] for gap in (self._gap + parts[0], *parts[2::2]))
         places = {gap: self._values[_SENTENCE_BREAK.split(gap)[-1]] for gap in set(gaps)}
         masked, has_news = [], False
         for gap, number in zip(gaps, parts[1::2], strict=True):
             values = places[gap]
             if not values or number == values[-1]:
-                masked.append(_SAME)  # Such as a counter that is given twice.
+                masked.append(_SAME)  # For example, a counter that is written twice.
             elif number in values:
                 masked.append(number)
             elif step := _step(values[-1], number):
                 masked.append(step)
             else:
                 masked.append(number)
-                has_news |= number not in ("0", "1")  # A list within a list starts again.
+                # 0 and 1 are not news, because the counter of a nested list keeps restarting there.
+                has_news |= number not in ("0", "1")
             if number in values:
                 values.remove(number)
             values.append(number)

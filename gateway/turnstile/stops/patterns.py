@@ -48,7 +48,7 @@ class Pattern:
         self._budget = budget
         self._classes: dict[tuple[_ClassItems, bool, int], Callable[[str], bool]] = {}
         self._states = [State()]
-        """From the end of a match, backwards."""
+        """Every state, in reverse order. The first is the end of a match."""
         try:
             tree = _parser.parse(source)
             shortest, longest = tree.getwidth()
@@ -67,7 +67,8 @@ class Pattern:
 
     def _sequence(self, nodes: Any, flags: int, then: tuple[State, ...]) -> tuple[State, ...]:
         """The states that start `nodes`. Built from the end, so that each state knows what follows it."""
-        # Groups and repeats leave no state of their own, but unrolling them must come to an end too.
+        # Groups and repeats have no state of their own. They are charged anyway, so that the budget also
+        # bounds the work of unrolling them.
         self._charge(sum(op.name in _NESTING for op, _ in nodes) if nodes else 1)
         for op, argument in reversed(nodes):
             then = self._node(op.name, argument, flags, then)
@@ -129,7 +130,7 @@ class Pattern:
 
 
 _compiled = lru_cache(maxsize=128)(Pattern)
-"""A client sends the same patterns with every request, and the largest take milliseconds."""
+"""A client sends the same patterns with every request, and the largest take milliseconds to compile."""
 
 
 def compile_all(sources: Iterable[str]) -> tuple[Pattern, ...]:
@@ -142,7 +143,7 @@ def compile_all(sources: Iterable[str]) -> tuple[Pattern, ...]:
 
 @cache
 def _anchor(name: str, flags: int) -> Callable[[str, str], bool]:
-    """Equal anchors share one function, so that a character is tried once for all of them."""
+    """The test for an anchor. Equal anchors share one function, so it runs once a character for them all."""
     if name.endswith("BOUNDARY"):
         word = re.compile(r"\w", flags & re.ASCII).match
         wanted = name == "AT_BOUNDARY"
@@ -152,7 +153,7 @@ def _anchor(name: str, flags: int) -> Callable[[str, str], bool]:
 
 
 def _character_class(items: _ClassItems, negated: bool, flags: int) -> Callable[[str], bool]:
-    # Not handed to `re.compile`, which takes milliseconds for each wide range.
+    # The ranges are not given to `re.compile`, which takes milliseconds for each wide one.
     ranges = [(chr(code), chr(code)) for op, code in items if op.name == "LITERAL"]
     ranges += [(chr(span[0]), chr(span[1])) for op, span in items if op.name == "RANGE"]
     categories = {_CATEGORIES[category.name] for op, category in items if op.name == "CATEGORY"}
@@ -174,7 +175,7 @@ def _character_class(items: _ClassItems, negated: bool, flags: int) -> Callable[
 
 @lru_cache(maxsize=16)
 def _automaton_of(patterns: tuple[Pattern, ...]) -> Automaton:
-    """All replies with the same patterns share one."""
+    """The automaton for these patterns. All replies that have the same patterns share it."""
     return Automaton(
         [state for pattern in patterns for state in reversed(pattern._states)],
         [state for pattern in patterns for state in pattern.entry],
@@ -183,7 +184,7 @@ def _automaton_of(patterns: tuple[Pattern, ...]) -> Automaton:
 
 
 class PatternScanner:
-    """Follows every match in progress at once. `ranks` has the patterns in the order of their ranks."""
+    """A `Scanner` that follows every match in progress at once. `ranks` must be sorted by rank."""
 
     def __init__(self, ranks: Mapping[Pattern, int]) -> None:
         self._ranks = list(ranks.values())

@@ -1,16 +1,19 @@
-"""Telling prose from data and code, in any script. A doubtful text counts as data, which is cut later."""
+"""Telling prose from data and code, in any script.
+
+A doubtful text counts as data, because the loop guard waits longer before it cuts a loop of data.
+"""
 
 import re
 from itertools import pairwise
 
 LETTERS = "A-Za-z\u00c0-\u0963\u0971-\u0dff\u10a0-\u177f\u1e00-\u1fff\uac00-\ud7a3"
-"""Of the scripts that put spaces between words. `\\w` would leave out their vowel signs."""
+"""The letters of the scripts that put spaces between words. `\\w` would leave out their vowel signs."""
 
 WORD = re.compile(rf"[{LETTERS}]+|[^\W\d_]")
 """In Chinese, Japanese or Thai, each letter counts as a word."""
 
 FULL_STOPS = "。！？।॥؟۔։።။។"
-"""Of other scripts. Unlike a period, they end a sentence whatever follows them."""
+"""The marks that end a sentence in non-Latin scripts. Unlike a period, they do so whatever follows them."""
 
 _SYNTAX = re.compile(
     r"""
@@ -39,7 +42,7 @@ _MATHEMATICS = re.compile(
     """,
     re.VERBOSE,
 )
-"""It looks like syntax, but stands in a sentence as a word does."""
+"""Mathematics looks like the syntax of code, but stands in a sentence as a word does."""
 _SENTENCE_END = re.compile(
     rf"""[{FULL_STOPS}]|(?:[{LETTERS})\]]|[a-z] \d+)[.!?…]+["'”’*]* |[.!?…:]["'”’*)]*\s*$"""
 )
@@ -52,7 +55,7 @@ _VALUE = re.compile(
 
 
 def is_prose_line(line: str) -> bool:
-    """It has no syntax, and either ends a sentence or has a clause's worth of words to a comma."""
+    """Whether `line` has no syntax of code, and ends a sentence or has enough words between its commas."""
     line = _MATHEMATICS.sub("x", line)
     if _is_code(line) or not WORD.search(line):
         return False
@@ -60,13 +63,16 @@ def is_prose_line(line: str) -> bool:
         return True
     words = WORD.findall(line)
     if line.endswith(",") and len(set(words)) > 3:  # A line of verse.
-        return _words_to_a_comma(line, words) >= 3
-    pairs = [*pairwise(words[:12])]  # They repeat in a row of tiles or moves.
-    return len(set(pairs)) > 0.8 * len(pairs) and _words_to_a_comma(line, words) >= 4
+        return _words_per_clause(line, words) >= 3
+    pairs = [*pairwise(words[:12])]  # Pairs of words repeat in a row of tiles or moves, and seldom in prose.
+    return len(set(pairs)) > 0.8 * len(pairs) and _words_per_clause(line, words) >= 4
 
 
 def is_prose(cycles: str) -> bool:
-    """`cycles` is some copies of one cycle, so its two ends are not those of a line."""
+    """Whether `cycles`, which holds several copies of one cycle, is prose.
+
+    It can begin and end anywhere in a line, so its two ends are not judged.
+    """
     if lines := cycles.split("\n")[1:-1]:
         is_indented = all(line.startswith("  ") for line in lines if line)
         if is_indented or any(_is_code(_MATHEMATICS.sub("x", line)) for line in lines):
@@ -82,15 +88,19 @@ def _is_code(line: str) -> bool:
 
 
 def _runs_on(text: str) -> bool:
-    """Such as "the the the" or "hahaha", but not "NaN NaN NaN" or "0x00 0x00"."""
+    """Whether `text` is a stream of words, such as "the the the" or "hahaha".
+
+    A stream of values, such as "NaN NaN NaN" or "0x00 0x00", is not.
+    """
     words = WORD.findall(text)
     return (
         2 * sum(map(len, words)) >= len(text) - 1
-        and _words_to_a_comma(text, words) >= min(len(words), 2.5)
+        and _words_per_clause(text, words) >= min(len(words), 2.5)
         and not all(map(_VALUE.fullmatch, set(words[1:-1] or words)))
     )
 
 
-def _words_to_a_comma(line: str, words: list[str]) -> float:
-    unspaced = len(_UNSPACED.findall(line))  # It takes about two such letters to make a word.
+def _words_per_clause(line: str, words: list[str]) -> float:
+    """The average number of words between commas and other separators."""
+    unspaced = len(_UNSPACED.findall(line))  # In a script with no spaces, about two letters make a word.
     return (len(words) - unspaced / 2) / (len(_SEPARATOR.findall(line.rstrip(",， "))) + 1)

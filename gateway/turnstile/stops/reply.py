@@ -12,12 +12,15 @@ from turnstile.stops.loops import LoopGuard
 from turnstile.stops.matcher import Match, Matcher, Plan
 
 _LONGEST_WAIT = 8
-"""In tokens, for the end of a character."""
+"""The most tokens that we wait for a character to be completed, before a looping thought is closed."""
 
 
 class Reasoning(Protocol):
     def answer_in(self, token: int, text: str) -> int | None:
-        """Take the next token. Where in its `text` does the answer begin? None if it is no part of it."""
+        """Take the next token, and return the offset in `text` at which the answer begins.
+
+        None if the token is no part of the answer.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,18 +35,22 @@ class Span(NamedTuple):
     """A part of a reply: one added token, or the ordinary text between two."""
 
     text: str
-    """As it was decoded, which may hide a special token."""
+    """The text as it was decoded, which lacks the spelling of a hidden special token."""
     token: str = ""
+    """The spelling of the added token. Empty for ordinary text."""
 
     @property
     def raw(self) -> str:
+        """The text, with the added token spelled out even if decoding hid it."""
         return self.text.removesuffix(self.token) + self.token
 
 
 class Reply:
-    """`decode` turns the next token into the text that it adds, and is called once for each.
+    """Follows the tokens of one reply, and decides where it ends.
 
-    `next_guard` is given if a looping thought may be closed, and watches what follows it.
+    `decode` turns the next token into the text that it adds, and is called once for each token. `guard`
+    watches for a loop. `next_guard` is given only if a looping thought may be closed, and takes the place of
+    `guard` after `close_thought`.
     """
 
     def __init__(
@@ -79,7 +86,7 @@ class Reply:
     def advance(self, tokens: Sequence[int], *, engine_stopped: bool = False) -> int:
         """Take one step's tokens, and return how many of them belong to the reply.
 
-        `engine_stopped` says that the engine knew the last of them as a stop token.
+        `engine_stopped` says that the engine ended the reply because the last of them is a stop token.
         """
         for count, token in enumerate(tokens, 1):
             self._take(token, engine_stopped and count == len(tokens))
@@ -88,9 +95,12 @@ class Reply:
         return len(tokens)
 
     def close_thought(self, marker: Sequence[int]) -> int:
-        """Go on after a loop as if the model had written `marker`. Returns how much of it the reply takes."""
+        """Go on after a loop as if the model had written `marker`, which closes its reasoning.
+
+        Returns how many of the marker's tokens belong to the reply.
+        """
         self.ending = self._guard = None
-        # A stop id waits for the answer, unless it is the whole marker.
+        # The caller's stop ids do not fire during reasoning, except for one that is itself the whole marker.
         is_stop = len(marker) == 1 and marker[0] in self._stop_ids
         taken = self.advance(marker, engine_stopped=is_stop)
         self._guard, self._next_guard, self._waited = self._next_guard, None, 0
@@ -113,7 +123,7 @@ class Reply:
     def _loop_at(self, token: int, text: str) -> None:
         is_partial = not text and token not in self.plan.vocabulary.special
         if self._next_guard and is_partial and self._waited < _LONGEST_WAIT:
-            self._waited += 1  # A marker here would break a character in two.
+            self._waited += 1  # Closing the thought here would put its marker in the middle of a character.
             return
         self.looped, self._guard = True, None
         if self._cut_loops:
@@ -136,7 +146,7 @@ class Reply:
         return self._end_with(match)
 
     def _end_on(self, token: int, text: str, ending: Ending) -> None:
-        """End on a stop token. A stop string that it completes is listed first, and so wins."""
+        """End on a stop token. If the token also completes a stop string, the string takes precedence."""
         self._texts.append(text)
         spelling = self.plan.vocabulary.added.get(token)
         shown = self.plan.stops.include and (ending.cause is Cause.STOP or self._shows_special)
@@ -181,7 +191,8 @@ class Reply:
         prefix = self._prefix(self._match.start)
         if prefix.rest:
             return self._complete(prefix.tokens, prefix.rest)
-        # Hidden special tokens take up no text, so offsets cannot say that the stop began with some.
+        # The stop may begin with hidden special tokens. They take up no text, so the match's offset does not
+        # show that, and we look for them among the tokens before it.
         count, hidden = prefix.tokens, ""
         for index in reversed(range(prefix.tokens)):
             if self._texts[index] or len(hidden) > len(self._match.text):
@@ -199,7 +210,7 @@ class Reply:
         return self._complete(prefix.tokens, prefix.rest)
 
     def written(self, prefix: Prefix) -> list[Span]:
-        """The reply before any parser took it apart."""
+        """This `prefix` of the reply as the model wrote it, before any parser took it apart."""
         added, spans = self.plan.vocabulary.added, list[Span]()
         steps = zip(map(added.get, self.tokens[: prefix.tokens]), self._texts, strict=False)
         for token, run in groupby([*steps, (None, prefix.rest)], itemgetter(0)):
@@ -213,7 +224,11 @@ class Reply:
         return Prefix(count, self._texts[count][: length - ends[count]] if length > ends[count] else "")
 
     def _complete(self, count: int, rest: str = "") -> Prefix:
-        """Leave out last tokens that hold only part of a character: the next token's text has all of it."""
+        """The first `count` tokens and `rest`, without any final tokens that hold only part of a character.
+
+        Such a token has no text of its own. The whole character is in the text of the token that completes
+        it.
+        """
         special = self.plan.vocabulary.special
         while count and not self._texts[count - 1] and self.tokens[count - 1] not in special:
             count -= 1
