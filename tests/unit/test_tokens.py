@@ -105,7 +105,7 @@ def overlapping():
 @settings(max_examples=100)
 @given(st.lists(st.lists(st.sampled_from([*OVERLAPPING, "]~b", "~b]", "[e~", "e~[", "!", "a"])), max_size=3))
 @example([["]~b]", "]~b]", "[e~", "]~b]", "[e~["]])
-def test_tokens_that_can_overlap_are_cut_only_where_they_do_not(parts):
+def test_a_text_is_split_at_a_token_only_where_no_other_overlaps_it(parts):
     async def encode(text):
         return overlapping().encode(text).ids
 

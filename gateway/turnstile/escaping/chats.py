@@ -16,7 +16,7 @@ _MEDIA = frozenset(
     {"image_url", "audio_url", "video_url", "input_audio", "uuid", "data"}
     | {"image_embeds", "audio_embeds", "video_embeds"}
 )
-"""The keys of a part that vLLM loads, and does not show to the template."""
+"""The keys of a content part that hold media. vLLM loads these, and does not show them to the template."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,26 +26,31 @@ class Chat:
     """The template's other variables, such as tools and documents."""
 
     def has_marks(self) -> bool:
-        """False if it has seams at most: then nothing in it spells a control token by itself."""
+        """Whether any string in the chat holds a mark, and so spells a whole control token.
+
+        Seams do not count, because they only follow the start of a spelling.
+        """
         values = [self.messages, self.arguments]
         return with_strings(values, lambda text: text.replace(MARK, "")) is not values
 
 
 def marked(chat: Chat, scope: Scope) -> list[Chat]:
-    """Nothing if `chat` has nothing to mark. Otherwise the chat to render, and perhaps a second choice.
+    """One or two marked versions of `chat`, or an empty list if it has nothing to mark.
 
-    The second leaves more tokens in the replies. It is for a template that looks for those, which shows
-    in that the two give different texts.
+    The first version is the one to prefer. The second marks only the boundaries in the content of replies,
+    and leaves other control tokens there as they are. It is for a template that searches replies for those
+    tokens. The caller detects such a template by rendering both versions: without their marks, the two texts
+    differ.
     """
-    marker = _Marker(scope.anywhere)
+    escaper = _Escaper(scope.anywhere)
     arguments = with_strings(chat.arguments, scope.anywhere.mark)
-    strict = [marker.message(message, scope.in_replies) for message in chat.messages]
+    strict = [escaper.message(message, scope.in_replies) for message in chat.messages]
     if arguments is chat.arguments and all(map(is_, strict, chat.messages)):
         return []
     if scope.in_replies is scope.of_turns:
         return [Chat(strict, arguments)]
     lenient = [
-        marker.message(message, scope.of_turns) if _is_reply(message) and edited is not message else edited
+        escaper.message(message, scope.of_turns) if _is_reply(message) and edited is not message else edited
         for message, edited in zip(chat.messages, strict, strict=True)
     ]
     return [Chat(strict, arguments), *([Chat(lenient, arguments)] if lenient != strict else [])]
@@ -66,7 +71,7 @@ def with_strings(value: Any, edit: Callable[[str], str]) -> Any:
 
 
 def _rebuilt(old: Any, new: Any) -> Any:
-    """`old`, unless `new` holds another object somewhere."""
+    """`old` if `new` holds the very same objects, and otherwise `new`."""
     same = len(old) == len(new) and all(map(is_, old, new))
     return old if same and (not isinstance(new, dict) or all(map(is_, old.values(), new.values()))) else new
 
@@ -75,16 +80,19 @@ def _is_reply(message: Message) -> bool:
     return message.get("role") == "assistant"
 
 
-class _Marker:
+class _Escaper:
+    """Marks the `spellings` in a message. Like `with_strings`, it returns the same object if none occurs."""
+
     def __init__(self, spellings: Spellings) -> None:
         self._spellings = spellings
 
     def message(self, message: Message, in_replies: Spellings) -> Message:
         if all(isinstance(value, str) and self._spellings.mark(value) is value for value in message.values()):
-            return message  # As most are.
+            return message  # Most messages have nothing to mark.
         if not _is_reply(message):
             return self._fields(message, self._spellings)
-        own, markup = without_markup(message)  # Which is the history policy's text, and not the caller's.
+        # The history policy added the markup, and not the caller, so it is not escaped.
+        own, markup = without_markup(message)
         if (edited := self._fields(own, in_replies)) is own:
             return message
         return with_ending(edited, ending_of(edited) + markup) if markup else edited
@@ -111,7 +119,7 @@ class _Marker:
         return with_strings(call, self._spellings.mark)
 
     def _arguments(self, text: str) -> str:
-        """vLLM parses these for the template, so a spelling may hide behind JSON's escapes."""
+        """Mark a call's arguments. vLLM parses them as JSON, so an escape sequence can hide a spelling."""
         spelled = self._spellings.occur_in(text)
         if not (spelled or "\\" in text):
             return text

@@ -1,4 +1,10 @@
-"""Marking the places at which a text spells a control token."""
+"""Marking the places at which a text spells a control token.
+
+A *mark* is a secret string that is put inside the spelling. But a spelling can also be divided between two
+texts that the template then joins. So a text that ends with the start of a spelling is followed by a second
+secret string, a *seam*. After rendering, each seam is *settled*: it becomes a mark if it lies inside a whole
+spelling, and is removed otherwise.
+"""
 
 import re
 import secrets
@@ -7,9 +13,10 @@ from itertools import groupby
 
 
 def _secret(first: str) -> str:
-    """Digits alone pass unchanged through `tojson`, `repr`, `upper` and `trim`.
+    """A random string of digits, because digits pass unchanged through `tojson`, `repr`, `upper` and `trim`.
 
-    The first occurs nowhere else in it, so the digits of a text cannot shift the place where it is found.
+    Its `first` digit occurs nowhere else in it. So digits next to it in a text cannot make a search find it
+    at the wrong place.
     """
     return first + "".join(secrets.choice("01234567") for _ in range(19))
 
@@ -18,19 +25,20 @@ MARK = _secret("9")
 """Stands inside a spelling that must stay text. No caller can know it."""
 
 _SEAM = _secret("8")
-"""Follows a text that ends as a spelling begins. Only the rendering shows whether the rest comes next."""
+"""Follows a text that ends with the start of a spelling. Only the rendering shows if the rest comes next."""
 
 _SLICE = 2**17
-"""A search holds the interpreter's lock, so none covers more characters than this."""
+"""The most characters that one search covers. A search holds the GIL, which blocks the event loop."""
 
 _LAST_WORD = re.compile(r".*[^\W_](?=\W)", re.DOTALL)
 
 
 def unmarked(text: str) -> str:
+    """`text` without its marks and seams."""
     kept, start = [], 0
     while start < len(text):
         end = start + _SLICE
-        for secret in (MARK, _SEAM):  # A slice must not end inside one.
+        for secret in (MARK, _SEAM):  # A slice must not end inside a mark or a seam.
             if (across := text.find(secret, max(end - len(secret) + 1, start), end + len(secret) - 1)) >= 0:
                 end = across + len(secret)
         kept.append(text[start:end].replace(MARK, "").replace(_SEAM, ""))
@@ -42,7 +50,8 @@ class Spellings:
     """The spellings of a set of control tokens."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
-        # A template could supply the white space around a token, so a spelling goes without it.
+        # If a token begins or ends with white space, the template could supply that part. So we look for the
+        # spelling without it.
         spellings = sorted(filter(_can_be_marked, {token.strip() for token in tokens}))
         self._marked = {spelling: _with_mark(spelling) for spelling in spellings}
         self._openings = {spelling[:end] for spelling in spellings for end in range(1, len(spelling))}
@@ -58,28 +67,32 @@ class Spellings:
         )
 
     def mark(self, text: str) -> str:
-        """`text` itself if there is nothing to mark. Whatever is rendered from it has to be settled."""
+        """`text` with its marks and seams, or the same object if it needs none.
+
+        Any rendering of the result must be passed to `settle`.
+        """
         if not any(map(text.__contains__, self._firsts)):  # Many times faster than a pattern.
             return text
         if len(text) > _SLICE:
             slices = [text[start : start + _SLICE] for start in range(0, len(text), _SLICE)]
             marked = list(map(self._mark_slice, slices))
             return text if marked == slices else "".join(marked)
-        # Templates compare words such as a role or a type, and a seam would change the outcome.
+        # Templates compare words such as a role or a type with constants. A seam would make such a comparison
+        # fail, so a single word gets none.
         return text if text.isidentifier() and not self.occur_in(text) else self._mark_slice(text)
 
     def _mark_slice(self, text: str) -> str:
-        while found := set(self._whole.findall(text)):  # Again, for any that overlapped another.
+        while found := set(self._whole.findall(text)):  # Repeat, because spellings can overlap.
             for spelling in sorted(found):
                 text = text.replace(spelling, self._marked[spelling])
-        end = len(text.rstrip())  # The template may trim it.
+        end = len(text.rstrip())  # The template may trim trailing white space.
         starts = self._first.finditer(text, max(end - self._longest, 0), end)
         if any(text[first.start() : end] in self._openings for first in starts):
             return text[:end] + _SEAM + text[end:]
         return text
 
     def settle(self, rendering: str) -> str:
-        """Turn each seam that has ended up inside a spelling into a mark, and drop the others."""
+        """Turn each seam that has ended up inside a spelling into a mark, and remove the other seams."""
         settled, start = [], 0
         for seam in _seams_in(rendering):
             settled.append(rendering[start:seam])
@@ -89,6 +102,7 @@ class Spellings:
         return "".join([*settled, rendering[start:]])
 
     def _spans(self, rendering: str, seam: int) -> bool:
+        """Whether a spelling runs across the seam at this offset."""
         reach = self._longest * (1 + len(_SEAM))  # A seam may follow every character of a spelling.
         before = rendering[max(seam - reach, 0) : seam].replace(_SEAM, "")[-self._longest :]
         text = before + rendering[seam : seam + reach].replace(_SEAM, "")
@@ -104,12 +118,19 @@ def _seams_in(text: str) -> Iterator[int]:
 
 
 def _can_be_marked(spelling: str) -> bool:
-    """One character has no inside, and a digit at either end could be found in a mark."""
+    """Whether a mark can keep this spelling out of the text.
+
+    A single character has no inside to put the mark in. And a mark consists of digits, so a digit at either
+    end of a spelling could match a digit of a mark.
+    """
     return len(spelling) > 1 and not (spelling[0].isdigit() or spelling[-1].isdigit())
 
 
 def _with_mark(spelling: str) -> str:
-    """Tokenizers part a word from the punctuation after it anyway, so a mark there seldom changes the ids."""
+    """`spelling` with a mark after its last word that punctuation follows, or else after its first character.
+
+    Tokenizers split a word from the punctuation after it anyway, so a mark there seldom changes the ids.
+    """
     word = _LAST_WORD.match(spelling)
     place = word.end() if word else 1
     return spelling[:place] + MARK + spelling[place:]

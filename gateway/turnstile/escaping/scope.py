@@ -1,12 +1,13 @@
 """Which control tokens stay text, under each value of `escape_control_tokens`.
 
-    value    in a request's text                     but left as tokens in the content of a reply
-    turns    those that open or close a turn         none
-    all      every control token                     the others that decoding shows, such as `</think>`
-    none     none
+    value    escaped in a request's text        except these, in the content of a reply
+    turns    those that open or close a turn    no exception
+    all      every control token                those that decoding shows, such as `</think>`,
+                                                unless they open or close a turn
+    none     nothing
 
-A client sees such a visible token in a reply, and sends it back. The model wrote it as a token, and
-templates look for it there, to take the reasoning out.
+The exception exists because a client sees such a visible token in a reply, and sends it back. The model wrote
+it as a token, and templates search replies for it to take the reasoning out.
 """
 
 from dataclasses import dataclass
@@ -25,17 +26,25 @@ class Escape(StrEnum):
 
 
 def turn_markers(profile: Profile, vocabulary: Vocabulary) -> frozenset[str]:
-    """A marker that the vocabulary lacks is text already, in a message and in the template alike."""
+    """The control tokens that open or close a turn.
+
+    A marker that the vocabulary lacks is left out. It is plain text whether a message or the template writes
+    it, so escaping cannot tell the two apart.
+    """
     ends = (marker.text for marker in profile.end_of_turn if marker.id in vocabulary.added)
     return frozenset([*profile.boundaries, *ends])
 
 
 @dataclass(frozen=True, slots=True)
 class Scope:
+    """The spellings to escape, by where they stand."""
+
     anywhere: Spellings
+    """Escaped everywhere but in the content of a reply."""
     in_replies: Spellings
+    """Escaped in the content of a reply."""
     of_turns: Spellings
-    """These stay text even in a reply that the template takes apart at its special tokens."""
+    """Escaped in the content of a reply instead, if the template searches replies for special tokens."""
 
     @classmethod
     def of(cls, escape: Escape, markers: frozenset[str], vocabulary: Vocabulary) -> Self:
@@ -52,6 +61,6 @@ class Scope:
 
 
 def _is_control(added: str) -> bool:
-    """Vocabularies also add plain words, and runs of white space."""
+    """Whether an added token is a control token. Vocabularies also add plain words and white space."""
     word = added.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").strip()
     return bool(word) and not word.isalnum()

@@ -8,7 +8,7 @@ from typing import Any
 from turnstile.escaping.marks import MARK
 
 _BATCH = 256
-"""The most stretches for one call of the tokenizer, which holds the interpreter's lock to return them."""
+"""The most stretches in one call of the tokenizer, which holds the GIL while it builds its result."""
 
 # Tokenized in front of a stretch that continues another, so that SentencePiece adds no opening space.
 # No vocabulary merges a snowman with what follows it.
@@ -23,7 +23,7 @@ class Tokenized:
 
 
 class Stretches:
-    """`tokenizer` is one of transformers', with or without a Rust backend."""
+    """Tokenizes marked texts with a transformers `tokenizer`, which need not have a Rust backend."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -33,7 +33,7 @@ class Stretches:
         self._anchor_ids: list[int] = anchor if opens_with_space else []
 
     def tokenize(self, text: str, *, offsets: bool = False) -> Tokenized:
-        """No BOS or EOS is added."""
+        """The ids of the stretches of `text`, end to end. No BOS or EOS is added."""
         whole, place = Tokenized([], []), 0
         stretches = _between_marks(text)
         batch, anchor, anchor_ids = [next(stretches)], "", list[int]()
@@ -42,7 +42,9 @@ class Stretches:
             for row, stretch in enumerate(batch):
                 ids, spans, shift = *_row(encoded, row), len(anchor)
                 skip = len(anchor_ids)
-                if ids[:skip] != anchor_ids:  # Better a space too many than a character lost.
+                # The anchor merged with the stretch, so skipping its ids could lose a character. Tokenize the
+                # stretch alone, even though that may add a space.
+                if ids[:skip] != anchor_ids:
                     ids, spans, shift, skip = *_row(self._call([stretch], offsets), 0), 0, 0
                 whole.ids.extend(ids[skip:])
                 whole.offsets.extend(
@@ -58,7 +60,11 @@ class Stretches:
 
 
 def within(text: str, tokens: int, *, from_end: bool) -> str:
-    """One end of a marked text that has more than `tokens` if the whole has, since no stretch is empty."""
+    """The first `tokens + 1` stretches of a marked text, or the last ones if `from_end`.
+
+    This bounds the work on a text that is too long. Every stretch has at least one token, so if the whole
+    text has more than `tokens`, this part does too.
+    """
     kept = tokens + 1
     return MARK.join(text.rsplit(MARK, kept)[-kept:] if from_end else text.split(MARK, kept)[:kept])
 
@@ -68,7 +74,7 @@ def _row(encoded: Any, row: int) -> tuple[list[int], list[tuple[int, int]]]:
 
 
 def _between_marks(text: str) -> Iterator[str]:
-    """As `split`, which would hold the interpreter's lock until it had found them all."""
+    """Like `text.split(MARK)`, but lazy. `split` would hold the GIL until it had found every mark."""
     start = 0
     while (end := text.find(MARK, start)) >= 0:
         yield text[start:end]
