@@ -221,6 +221,41 @@ def test_a_deadline_that_passes_before_the_engine_has_the_request_still_cuts_it(
     assert (answer.finish, answer.stop) == ended(api, "deadline")
 
 
+def test_a_deadline_cuts_every_chat_of_a_batch(server):
+    body = request_body("chat", say(step_ms=20), messages=[[user("A")], [user("B")]], max_tokens=ENDLESS)
+    choices = server.http.post(f"{PATHS['chat']}/batch", json=body | {"max_time": 0.1}).json()["choices"]
+    assert [choice["stop_reason"] for choice in choices] == ["deadline"] * 2
+
+
+def test_invocations_have_deadlines_too(server):
+    body = request_body("chat", say(step_ms=20), max_tokens=ENDLESS, max_time=0.1)
+    assert read("chat", [server.http.post("/invocations", json=body).json()]).stop == "deadline"
+
+
+def test_an_invocation_has_no_owner_to_cancel_it_but_a_hang_up_frees_the_engine(server):
+    before, script = aborts(server, "disconnect"), say(step_ms=20)
+    body = request_body("chat", script, max_tokens=ENDLESS)
+    with raw_request(server, "/invocations", body, headers={"X-Request-Id": "invoked"}):
+        server.given(script)
+        assert server.http.post("/v1/requests/invoked/cancel").status_code == 404
+    assert (server.emitted(script) < ENDLESS, aborts(server, "disconnect")) == (True, before + 1)
+
+
+def test_beam_search_cannot_be_cancelled_but_ends_with_a_hang_up_and_is_not_counted(server):
+    before = server.metrics()
+
+    def added(name):
+        return server.metric(name) - before(name)
+
+    body = request_body("completions", None, use_beam_search=True, max_tokens=ENDLESS)
+    with raw_request(server, PATHS["completions"], body, headers={"X-Request-Id": "beams"}):
+        eventually(lambda: added("vllm:generation_tokens_total"))
+        assert server.http.post("/v1/requests/beams/cancel").status_code == 404
+    eventually(lambda: server.http.get("/tables").json() == EMPTY)
+    assert added("vllm:generation_tokens_total") < ENDLESS
+    assert (added("turnstile_endings_total"), added("turnstile_aborts_total")) == (0, 0)
+
+
 def test_the_operators_ceiling_beats_a_longer_max_time(tuned):
     assert ask(tuned, "completions", say(step_ms=20), max_tokens=ENDLESS, max_time=3600).stop == "deadline"
 
@@ -251,6 +286,24 @@ def test_a_loop_in_one_choice_spares_the_other(server):
 def test_the_loop_guard_can_be_turned_off(server, fields):
     answer = ask(server, "chat", say(*ids("a", "b"), cycle=1, burst=8), max_tokens=1200, **fields)
     assert (answer.tokens, answer.stop) == (1200, None)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ignore_eos": True},
+        {"repetition_detection": {"max_pattern_size": 1, "min_pattern_size": 1, "min_count": 5000}},
+    ],
+)
+def test_a_request_that_asks_for_the_loop_guard_has_it_whatever_else_it_says(server, fields):
+    script = say(" again and", cycle=1, burst=64)
+    answer = ask(server, "chat", script, max_tokens=1200, loop_guard=True, **fields)
+    assert answer.stop == "repetition_detected"
+
+
+def test_the_loop_guard_waits_for_min_tokens(server):
+    answer = ask(server, "chat", say(" again and", cycle=1, burst=64), max_tokens=2000, min_tokens=1500)
+    assert (answer.stop, answer.tokens > 1500) == ("repetition_detected", True)
 
 
 def test_vllms_own_loop_detection_is_reported_in_openais_words(server):

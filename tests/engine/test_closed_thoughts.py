@@ -144,8 +144,18 @@ def test_vllms_own_loop_detection_closes_too(tuned, stream):
         ([*THOUGHT, *ids("<tool_call>")], THOUGHT, {}),
         ([], THOUGHT, {"chat_template_kwargs": {"enable_thinking": False}}),
         ([], THOUGHT, {"structured_outputs": {"regex": "[A-Za-z,. ]*"}, "include_reasoning": False}),
+        ([], THOUGHT, {"kv_transfer_params": {"do_remote_decode": True}}),
     ],
-    ids=["by default", "asked", "answer", "blank answer", "call", "no thinking", "grammar over the thought"],
+    ids=[
+        "by default",
+        "asked",
+        "answer",
+        "blank answer",
+        "call",
+        "no thinking",
+        "grammar over the thought",
+        "prefill leg",
+    ],
 )
 def test_a_loop_is_cut(tuned, opening, cycle, fields):
     script = looping([*opening, *cycle * (2000 // len(cycle))], ANSWER)

@@ -93,6 +93,12 @@ def test_a_rendered_request_keeps_its_stops(server):
     assert (params["stop"], params["stop_token_ids"]) == (["STOP"], [7])
 
 
+@pytest.mark.parametrize("history", [KEEP, SAMPLED], ids=["keep", "sampled"])
+def test_tokenize_refuses_a_policy_that_reads_earlier_turns_as_no_key_guards_it(server, history):
+    refused = server.http.post("/tokenize", json={"messages": [user("Q")], "history": history})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "history")
+
+
 def test_a_prefill_is_counted_and_rendered_open(server):
     assert_foretold(server, "messages", [user("Q"), assistant("It is")])
 

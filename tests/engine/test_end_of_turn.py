@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.apis import ask, ended
-from tests.support.prompts import END, EOS, GLM, TOOLS
+from tests.support.apis import ask, assistant, ended, user
+from tests.support.prompts import END, EOS, GLM, TOOLS, prompt_for
 from tests.support.script import ids, say, spelled
 from turnstile.templates import SHIPPED
 
@@ -77,6 +77,13 @@ def test_the_profile_is_served_and_logged_with_its_sources(server):
     }
     assert profile["closer"] == {"value": f"{END}\n", "source": "template"}
     assert f"A turn ends at '{END}' (id 2; template)" in server.log
+
+
+def test_the_profile_lists_what_is_removed_from_the_end_of_a_resent_reply(server):
+    leftovers = server.http.get("/v1/turnstile/profile").json()["leftovers"]
+    assert {END, EOS} <= set(leftovers)
+    prompts = [prompt_for(server, [user("Q"), assistant(f"A{end}"), user("R")]) for end in ("", *leftovers)]
+    assert prompts[1:] == prompts[:1] * len(leftovers)
 
 
 def test_an_operator_overrides_a_fact(tuned):

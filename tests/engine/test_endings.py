@@ -136,6 +136,27 @@ def test_stock_reports_that_cut_call_as_finished_and_agrees_on_the_whole_one(ser
     assert [finish(server, "</tool_call>") for server in servers] == ["tool_calls"] * 2
 
 
+def test_a_call_that_the_budget_has_cut_is_not_reported_as_finished(calling, chat_api, stream):
+    server, call = calling
+    opening = ids(call("one two").partition(" two")[0])
+    fields = {"stream": stream, "tools": TOOLS[chat_api], "max_tokens": len(opening)}
+    answer = ask(server, chat_api, say(*opening), **fields)
+    assert (answer.finish, answer.stop) == ended(chat_api, "length")
+    assert chat_api != "responses" or "completed" not in statuses_of_calls(answer)
+
+
+def test_a_call_in_which_the_model_ends_its_turn_is_reported_as_on_stock(servers, chat_api, stream):
+    opening = CALLS["xml"].partition("WORDS")[0]
+    ours, stock = (
+        post(
+            server, chat_api, say(opening, "one", "<|endoftext|>"), stream=stream, tools=TOOLS[chat_api]
+        ).text
+        for server in servers
+    )
+    endings = re.compile(r'"(?:finish_reason|stop_reason|status)": ?"(?!in_progress)(\w+)"')
+    assert set(endings.findall(ours)) == set(endings.findall(stock)) != set()
+
+
 def test_of_parallel_calls_only_the_cut_one_is_incomplete(ours, conversation, stored_api, stream):
     script = say(*(CALLS["xml"].replace("WORDS", words) for words in ("one", "one two")), END, step_ms=3)
     fields = {"conversation": conversation, "tools": TOOLS[stored_api], "stop": "two"}
@@ -485,6 +506,40 @@ def test_a_failure_gets_a_span_whether_or_not_it_reached_the_engine(ours, receiv
     post(ours, api, say(), stream=stream, headers=rejected.headers)
     ours.http.post("/resume").raise_for_status()
     assert causes(refused.spans(ours) + rejected.spans(ours)) == ["error", "error"]
+
+
+def test_a_refused_turn_has_one_span_with_no_choice_usage_or_latency(ours, trace):
+    assert post(ours, "chat", say(), conversation="conv_unknown", headers=trace.headers).status_code == 404
+    (span,) = trace.spans(ours)
+    assert (span["turnstile.cause"], span["turnstile.discarded"]) == ("error", "error")
+    assert (span.below("turnstile.choice"), span.below("gen_ai.usage."), span.below(LATENCY)) == ({}, {}, {})
+
+
+def test_a_request_that_is_refused_for_its_key_its_size_or_a_bad_field_has_no_span(ours, trace):
+    refused = [
+        post(ours, "chat", say(), headers=trace.headers | {"Authorization": "Bearer wrong"}),
+        post(ours, "chat", say(), headers=trace.headers, messages=[user("a")] * 32769),
+        post(ours, "chat", say(), headers=trace.headers, stop_regex="("),
+    ]
+    assert [response.status_code for response in refused] == [401, 400, 400]
+    ask(ours, "chat", say(), max_tokens=1, headers=trace.headers)  # Any span of theirs would come before its.
+    assert causes(trace.spans(ours)) == ["length"]
+
+
+def test_each_prompt_has_a_span_for_each_of_its_choices(ours, trace):
+    ask(ours, "completions", say(), prompt=["A", "B"], n=2, max_tokens=1, headers=trace.headers)
+    assert sorted(span["turnstile.choice"] for span in trace.spans(ours)) == [0, 0, 1, 1]
+
+
+def test_each_chat_of_a_batch_has_a_span(ours, trace):
+    body = request_body("chat", say(), messages=[[user("A")], [user("B")]], max_tokens=1)
+    ours.http.post(f"{PATHS['chat']}/batch", json=body, headers=trace.headers).raise_for_status()
+    assert [span["turnstile.api"] for span in trace.spans(ours)] == ["chat.completions.batch"] * 2
+
+
+def test_beam_search_keeps_vllms_spans(ours, trace):
+    ask(ours, "completions", None, use_beam_search=True, max_tokens=2, headers=trace.headers)
+    assert [span.below("turnstile.") for span in trace.spans(ours)] == [{}, {}]
 
 
 def test_each_choice_has_one_span_with_its_own_cause_and_end(ours, trace):

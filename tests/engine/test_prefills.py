@@ -58,6 +58,12 @@ def test_a_marker_after_a_thought_in_a_prefill_stays_text(server):
     assert (given.count(*ids(END)), tokenizer().decode(given).endswith(f"a{END}b")) == (1, True)
 
 
+def test_a_last_message_with_a_call_is_closed_and_the_reply_starts_afresh(server):
+    blocks = [{"type": "text", "text": "Wait."}, {"type": "tool_use", "id": "a", "name": "look", "input": {}}]
+    prompt = tokenizer().decode(prompt_for(server, [user("Q"), assistant(blocks)], "messages"))
+    assert prompt.endswith(f"</tool_call>{END}\n<|im_start|>assistant\n")
+
+
 def test_the_next_turn_extends_the_ids_of_a_prefill_and_its_rest(tuned):
     question, rest = user("What follows three?"), spelled(" four")
     first = prompt_for(tuned, [question, assistant("It is")], "messages", *rest, END)

@@ -50,3 +50,18 @@ def test_the_models_end_of_turn_does_not_wait(tuned):
 def test_an_operators_stop_stands_beside_the_callers(tuned, fields):
     answer = ask(tuned, "completions", say("a FULL STOP b"), **fields)
     assert (answer.text, answer.stop) == ("a ", "FULL STOP")
+
+
+def test_an_operators_stop_waits_for_the_answer_too(tuned):
+    answer = ask(tuned, "chat", say("a FULL STOP b", "</think>", "c FULL STOP d"))
+    assert (answer.reasoning, answer.text, answer.stop) == ("a FULL STOP b", "c ", "FULL STOP")
+
+
+def test_of_two_stops_that_end_together_the_callers_beats_the_operators(tuned):
+    answer = ask(tuned, "completions", say("a FULL STOP b"), stop="STOP")
+    assert (answer.text, answer.stop) == ("a FULL ", "STOP")
+
+
+def test_on_a_raw_completion_a_stop_fires_inside_a_thought(tuned):
+    answer = ask(tuned, "completions", say("<think>", *THOUGHT, "42"), stop="hmm")
+    assert (answer.text, answer.stop) == ("<think>Q: ", "hmm")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.apis import ask, ask_later, ended, post, user
+from tests.support.apis import PATHS, ask, ask_later, ended, post, read, request_body, user
 from tests.support.inside import POISON
 from tests.support.prompts import END
 from tests.support.script import ids, say, spelled
@@ -28,6 +28,7 @@ MANY = [f"stop number {number}" for number in range(63)]
         (["a", "<|user|>", "b", "|"], {"stop": "|"}, "ab", "|"),
         (["Answer: 42. So"], {"stop_regex": r"\d{1,4}\."}, "Answer: ", "42."),
         (["naïve 🦜🦀 x"], {"stop": "🦀"}, "naïve 🦜", "🦀"),
+        (["a", " END"], {"stop": [*MANY, "END"], "stop_words": ["END", *MANY]}, "a ", "END"),
     ],
 )
 def test_a_reply_ends_at_its_stop(server, api, stream, pieces, fields, text, stop):
@@ -67,6 +68,21 @@ def test_max_new_tokens_is_the_budget(server, api):
     assert ask(server, api, say(), max_tokens=None, max_new_tokens=3).tokens == 3
 
 
+@pytest.mark.parametrize("spelling", ["max_tokens", "max_completion_tokens", "max_output_tokens"])
+def test_each_api_takes_the_others_spellings_of_the_budget(server, api, spelling):
+    body = request_body(api, say(), max_tokens=None) | {spelling: 3}
+    assert read(api, [server.http.post(PATHS[api], json=body).json()]).tokens == 3
+
+
+def test_on_a_chat_max_completion_tokens_beats_max_tokens(server):
+    assert ask(server, "chat", say(), max_tokens=2, max_completion_tokens=3).tokens == 3
+
+
+def test_a_response_that_runs_out_of_budget_ends_its_stream_as_incomplete(server):
+    answer = ask(server, "responses", say(), stream=True, max_tokens=3)
+    assert answer.events[-1]["type"] == "response.incomplete"
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -87,6 +103,13 @@ def test_max_new_tokens_is_the_budget(server, api):
         ({"no_repeat_ngram_size": -1}, "no_repeat_ngram_size"),
         ({"history": {"tokens": "raw"}}, "history"),
         ({"stop": "a", "use_beam_search": True}, "stop"),
+        ({"stop_regex": "a", "use_beam_search": True}, "stop_regex"),
+        ({"stop_token_ids": 7, "use_beam_search": True}, "stop_token_ids"),
+        ({"max_time": 5, "use_beam_search": True}, "max_time"),
+        ({"loop_guard": True, "use_beam_search": True}, "loop_guard"),
+        ({"stop_regex": [*MANY, "a", "b"]}, "stop_regex"),
+        ({"stop_regex": "(?x)a" + " " * 1020}, "stop_regex"),
+        ({"stop_token_ids": list(range(128)), "eos_token_id": 128}, "eos_token_id"),
     ],
 )
 def test_a_bad_field_is_refused_by_name_before_any_stream_opens(server, api, fields, named):
@@ -165,6 +188,23 @@ def test_every_chat_of_a_batch_stops(server):
     response = server.http.post("/v1/chat/completions/batch", json=body | {"vllm_xargs": say("a", "!")})
     choices = response.json()["choices"]
     assert [(choice["message"]["content"], choice["stop_reason"]) for choice in choices] == [("a", "!")] * 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"truncation": "auto"},
+        {"conversation": "conv_1"},
+        {"on_disconnect": "keep"},
+        {"history": {"stop_words": "keep"}},
+        {"history": {"tokens": "sampled"}},
+    ],
+    ids=str,
+)
+def test_a_batch_refuses_by_name_what_only_a_single_chat_can_have(server, fields):
+    body = {"model": NAME, "messages": [[user("A")]], "max_tokens": 1, **fields}
+    refused = server.http.post("/v1/chat/completions/batch", json=body)
+    assert (refused.status_code, [refused.json()["error"]["param"]]) == (400, list(fields))
 
 
 def test_invocations_stop_too(server):
