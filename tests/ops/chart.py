@@ -12,7 +12,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx
-import pytest
 import yaml
 
 from tests.support.postgres import Postgres, unprivileged
@@ -23,7 +22,6 @@ CHART = ROOT / "helm" / "turnstile"
 EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(CHART.glob("examples/*.yaml"))}
 RELEASE, NAMESPACE = "turnstile", "llm"
 SERVER, DATABASE, CHECK = "turnstile", "turnstile-postgresql", "turnstile-check"
-FIRST_RELEASE = "6a5ef68"
 
 # A forked engine, and the model registry's cache that the other servers use, each save importing vLLM again.
 QUICK_START = {
@@ -47,15 +45,6 @@ def run(name, *arguments, given=None, kubeconfig=os.devnull, check=True):
         )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
-
-
-def first_release(folder, part):
-    """Unpacks that folder of the first release into `folder`."""
-    archive = subprocess.run([program("git"), "archive", FIRST_RELEASE, part], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks commit {FIRST_RELEASE}; fetch the whole history")
-    subprocess.run([program("tar"), "-x"], cwd=folder, input=archive.stdout, check=True)
-    return folder / part
 
 
 def certificate(folder):
@@ -191,7 +180,13 @@ class Pod(Server):
             variables["TURNSTILE_STORE"] = variables["TURNSTILE_STORE"].replace(host, f"@127.0.0.1:{port}/")
         name, *words = manifests.command(variables)
         assert "--host=127.0.0.1" in words
-        Process.__init__(self, [BIN / name, *words], folder / "server.log", environment(folder, **variables))
+        self._variables = environment(folder, **variables)
+        Process.__init__(self, [BIN / name, *words], folder / "server.log", self._variables)
+
+    def exec(self, name, *words, given=None):
+        """As `kubectl exec` does."""
+        command = [BIN / name, *words]
+        return subprocess.run(command, env=self._variables, input=given, capture_output=True, text=True)
 
     def passes(self, probe):
         assert self.process.poll() is None, self.log

@@ -5,7 +5,7 @@ Helm 4 applies on the server, and Helm 3 patches from the client, as does Helm 4
 
 import pytest
 
-from tests.ops.chart import CHART, RELEASE, first_release, run
+from tests.ops.chart import CHART, RELEASE, run
 
 FIXED = {"model": "org/model", "replicaCount": 4, "store": {"valkey": {"url": "valkey://valkey"}}}
 SCALED = FIXED | {"autoscaling": {"enabled": True, "prometheusUrl": "http://prometheus", "maxReplicas": 9}}
@@ -33,11 +33,6 @@ class Release:
     def autoscale(self, count):
         """Through the scale subresource, as the autoscaler does."""
         self.cluster.kubectl("-n", self.namespace, "scale", "deployment", RELEASE, f"--replicas={count}")
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    return first_release(tmp_path_factory.mktemp("released"), "helm/turnstile")
 
 
 def test_server_side_upgrades_keep_the_replicas_and_then_leave_them_to_the_autoscaler(cluster, released):

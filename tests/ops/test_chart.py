@@ -14,11 +14,11 @@ from tests.ops.chart import (
     EXAMPLES,
     SERVER,
     bundled,
-    first_release,
     render,
     run,
     template,
 )
+from tests.support.first_release import first_release
 from turnstile import settings
 from turnstile_vllm.command import SHUTDOWN_MARGIN
 
@@ -146,6 +146,49 @@ def test_the_grace_period_outlasts_the_pause_the_drain_and_the_commits(
     assert (loaded.drain_time, loaded.commit_time) == (drain, commit)
     assert rendered.container["lifecycle"]["preStop"]["sleep"]["seconds"] == pause
     assert rendered.pod["terminationGracePeriodSeconds"] > pause + drain + commit + SHUTDOWN_MARGIN
+
+
+def test_by_default_a_pod_has_365_seconds_to_end_and_a_stuck_one_gets_no_drain():
+    rendered = render({})
+    pause = rendered.container["lifecycle"]["preStop"]["sleep"]["seconds"]
+    stuck = rendered.container["livenessProbe"]["terminationGracePeriodSeconds"]
+    assert (pause, rendered.pod["terminationGracePeriodSeconds"], stuck) == (15, 365, 20)
+
+
+@pytest.mark.parametrize(
+    ("probe", "path", "period", "seconds_to_fail"),
+    [("startup", "/live", 5, 900), ("readiness", "/ready", 5, 10), ("liveness", "/live", 10, 60)],
+)
+def test_each_probe_asks_its_route_and_fails_after_its_time(probe, path, period, seconds_to_fail):
+    found = render({"startupSeconds": 900}).container[f"{probe}Probe"]
+    assert (found["httpGet"]["path"], found["periodSeconds"]) == (path, period)
+    assert found["periodSeconds"] * found["failureThreshold"] == seconds_to_fail
+
+
+def test_with_a_shared_store_a_new_pod_starts_first_and_an_unready_one_is_not_protected():
+    rendered = render(VALKEY)
+    rolling = rendered.one("Deployment")["spec"]["strategy"]["rollingUpdate"]
+    assert rolling == {"maxSurge": 1, "maxUnavailable": 0}
+    assert rendered.one("PodDisruptionBudget")["spec"]["unhealthyPodEvictionPolicy"] == "AlwaysAllow"
+
+
+def test_every_pod_has_a_read_only_root():
+    rendered = render(bundled())
+    contexts = [rendered.of(name).container["securityContext"] for name in (SERVER, DATABASE, CHECK)]
+    assert [context["readOnlyRootFilesystem"] for context in contexts] == [True] * 3
+
+
+def test_values_reach_the_services_and_the_databases_volume():
+    rendered = render(bundled(size="80Gi") | {"service": {"sessionAffinity": "ClientIP", "headless": True}})
+    assert rendered.of(SERVER).one("Service")["spec"]["sessionAffinity"] == "ClientIP"
+    assert "turnstile-headless" in [service["metadata"]["name"] for service in rendered.all("Service")]
+    assert rendered.one("PersistentVolumeClaim")["spec"]["resources"]["requests"] == {"storage": "80Gi"}
+
+
+@pytest.mark.parametrize(("version", "installs"), [("1.29.9", False), ("1.30.0", True)])
+def test_the_chart_needs_kubernetes_1_30(version, installs):
+    done = run("helm", "template", CHART, "--kube-version", version, "--set=model=org/model", check=False)
+    assert (done.returncode == 0, "kubeVersion" in done.stderr) == (installs, not installs)
 
 
 @pytest.mark.parametrize(
@@ -407,6 +450,13 @@ def test_the_tests_pod_is_let_in_but_is_not_taken_for_a_server_and_has_no_gpu():
 def test_the_tests_pod_gets_the_servers_secrets_only_if_its_key_may_be_among_them(keys, inherits):
     rendered = render({"apiKeys": keys, "envFrom": [{"secretRef": {"name": "more"}}]})
     assert ("envFrom" in rendered.of(CHECK).container) == inherits
+
+
+def test_the_tests_pod_uses_the_first_key_and_an_owner_of_its_own_and_stays_until_the_next_test(tmp_path):
+    check = render(OWNED | {"apiKeys": EXAMPLES["production"]["apiKeys"]}).of(CHECK)
+    assert check.mount(tmp_path, SECRETS)["VLLM_API_KEY"] == SECRETS["turnstile-keys"]["web"]
+    assert check.container["args"][-2:] == ["--header", "X-Tenant: turnstile-check"]
+    assert check.template["metadata"]["annotations"]["helm.sh/hook-delete-policy"] == "before-hook-creation"
 
 
 @pytest.mark.parametrize(("given", "seconds"), [(600, "600"), (None, "120")])

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 from tests.ops.chart import CHECK, DATABASE, EXAMPLES, RELEASE, bundled
 from tests.support.processes import eventually
@@ -117,3 +118,21 @@ def test_helm_test_starts_a_restricted_pod_and_fails_when_it_fails(cluster):
         cluster.kubectl("--namespace", namespace, "patch", "pod", CHECK, *failed)
     assert testing.result().returncode == 1
     assert "Phase:          Failed" in testing.result().stdout
+
+
+@pytest.mark.parametrize("reuse", ["--reuse-values", "--reset-then-reuse-values"])
+@pytest.mark.parametrize("example", ["single", "production"])
+def test_a_release_of_the_first_chart_upgrades_with_its_own_values(cluster, released, example, reuse):
+    namespace, values = cluster.namespace(), (released / f"examples/{example}.yaml").read_text()
+    cluster.deploy("install", namespace, yaml.safe_load(values), chart=released)
+    cluster.deploy("upgrade", namespace, {}, reuse)
+    pod = cluster.get(namespace, "deployment")["spec"]["template"]["spec"]
+    assert pod["terminationGracePeriodSeconds"] == 365
+
+
+def test_one_that_is_exposed_with_an_owner_header_upgrades_once_it_says_who_sets_that(cluster, released):
+    namespace, reuse = cluster.namespace(), "--reset-then-reuse-values"
+    values = LEAST | {"ingress": {"enabled": True}, "settings": {"owner_header": "X-Tenant"}}
+    cluster.deploy("install", namespace, values, chart=released)
+    assert "ownerHeaderSetBy" in cluster.deploy("upgrade", namespace, {}, reuse, check=False).stderr
+    cluster.deploy("upgrade", namespace, {}, reuse, "--set=ownerHeaderSetBy=proxy")

@@ -97,6 +97,18 @@ def test_a_conversation_outlasts_a_restart_of_the_database_and_a_change_of_key(r
     assert "wörd" not in pod.log
 
 
+def test_the_store_commands_find_the_database_by_the_pods_own_variables(release):
+    pod, start_database = release
+    with start_database():
+        conversation = pod.started().http.post("/v1/conversations", json={}).raise_for_status().json()["id"]
+        exported = pod.exec("turnstile", "store", "export", "-")
+        assert conversation in exported.stdout, exported.stderr
+        pod.exec("turnstile", "store", "erase", "--all", "--yes")
+        assert pod.http.get(f"/v1/conversations/{conversation}").status_code == 404
+        pod.exec("turnstile", "store", "import", "-", given=exported.stdout)
+        assert pod.http.get(f"/v1/conversations/{conversation}").status_code == 200
+
+
 def test_helm_test_passes_with_tls_a_key_and_an_owner_header(release):
     pod, start_database = release
     with start_database(), pod.started().cued({"capital of France": [say("Paris.", "<|im_end|>")]}):

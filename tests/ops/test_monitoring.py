@@ -233,6 +233,41 @@ def test_an_alert_fires_for_its_trouble_and_for_nothing_else(rendered, history, 
     check_alerts(rendered, tmp_path, *HISTORIES[history])
 
 
+@pytest.mark.parametrize("factor", [0.95, 1.05], ids=["just under", "just over"])
+@pytest.mark.parametrize(
+    ("alert", "part", "whole", "share", "labels"),
+    [
+        ("TurnstileRepliesLoop", LOOPS, ENDINGS, 0.02, {}),
+        ("TurnstileThoughtsLoop", CLOSED, ENDINGS, 0.02, {}),
+        ("TurnstileRepliesCut", LATE.replace("deadline", "shutdown"), ENDINGS, 0.05, {"cause": "shutdown"}),
+        ("TurnstileTokensWasted", ABANDONED.replace("disconnect", "repetition_detected"), MADE, 0.2, {}),
+        ("TurnstilePromptsAbandoned", UNREAD, READ, 0.2, {}),
+        ("TurnstileControlTokensInPrompts", ESCAPED, PROMPTS, 0.05, {}),
+        ("TurnstileMarkersResent", REPAIRED, PROMPTS, 0.5, {}),
+        ("TurnstileHistoryFallsBack", NO_NOTE, PROMPTS, 0.1, {"reason": "no_note"}),
+    ],
+)
+def test_an_alert_on_a_share_fires_only_over_its_default_limit(
+    rendered, tmp_path, alert, part, whole, share, labels, factor
+):
+    series = {part: f"0+{100_000 * share * factor:.0f}x30", whole: "0+100000x30"}
+    check_alerts(rendered, tmp_path, series, alert if factor > 1 else None, labels)
+
+
+def test_by_default_the_alerts_have_these_waits_windows_limits_and_severities():
+    rules = alerts(render({"monitoring": {"alerts": {"enabled": True}}}))
+    unusual = {"TurnstileStoreDown": "3m", "TurnstileEngineStuck": None, "TurnstileNotReady": "3600s"}
+    assert {name: rule.get("for") for name, rule in rules.items() if rule.get("for") != "10m"} == unusual
+    usual = "".join(rule["expr"] for name, rule in rules.items() if name not in unusual)
+    assert set(re.findall(r"\[(\w+)\]", usual)) == {"15m"}
+    assert re.findall(r"histogram_quantile\((\S+), .* > (\S+)", usual) == [("0.95", "1"), ("0.95", "0.25")]
+    assert {name for name, rule in rules.items() if rule["labels"]["severity"] == "info"} == {
+        "TurnstileThoughtsLoop",
+        "TurnstileControlTokensInPrompts",
+        "TurnstileMarkersResent",
+    }
+
+
 @pytest.mark.parametrize(
     ("store", "given", "size", "fires"),
     [
