@@ -402,6 +402,19 @@ def test_a_full_store_refuses_before_the_engine_is_asked_and_lets_its_owners_rea
     eventually(lambda: trial.is_free(kept.conversation))
 
 
+@on("sqlite", "valkey")
+def test_a_reply_that_had_begun_when_the_store_filled_can_be_cancelled_and_is_stored(trial):
+    conversation = trial.client.conversations.create().id
+    running = Running(trial.server, conversation=conversation, stream=True)
+    running.entry()
+    with trial.full():
+        trial.server.http.post(f"/v1/conversations/{conversation}/cancel").raise_for_status()
+        answer = running.answer.result()
+        assert (answer.stop, answer.error) == ("cancelled", None)
+        assert trial.messages(conversation)[-1]["content"] == answer.text
+    eventually(lambda: trial.is_free(conversation))
+
+
 def test_a_url_that_can_never_work_stops_the_start_with_the_stores_own_message(tmp_path):
     with ValkeyNode(tmp_path / "valkey", "--requirepass", "secret") as node, ExitStack() as running:
         url = f"valkey://:mistaken@127.0.0.1:{node.port}"
