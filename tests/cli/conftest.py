@@ -27,6 +27,14 @@ class Ran:
         return line
 
 
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """Keeps the chat's history file out of the real home."""
+    folder = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    return folder
+
+
 @pytest.fixture
 def turnstile(monkeypatch, capsys):
     """Runs the command in this process, which spares each test the import of transformers."""

@@ -3,16 +3,18 @@ import os
 import pty
 import re
 import select
+import shutil
 import signal
 import subprocess
 import termios
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
 from tests.support.processes import eventually
 from tests.support.script import say
 from tests.support.server import BIN, KEY
+from turnstile.cli.chat.commands import HELP, ChatCommand, Mistake, interpret
 from turnstile.cli.chat.summary import summary
 from turnstile.cli.remote import Remote
 
@@ -47,7 +49,7 @@ def in_the_foreground():
 class Terminal:
     """A program on a pseudo-terminal, where Ctrl-C is a key."""
 
-    def __init__(self, *command):
+    def __init__(self, *command, term="dumb"):
         self._keys, its_end = pty.openpty()
         self.screen = ""
         modes = termios.tcgetattr(its_end)
@@ -58,7 +60,7 @@ class Terminal:
             stdin=its_end,
             stdout=its_end,
             stderr=its_end,
-            env=os.environ | {"TERM": "dumb"},
+            env=os.environ | {"TERM": term},
             start_new_session=True,
             preexec_fn=in_the_foreground,
         )
@@ -67,7 +69,7 @@ class Terminal:
     def type(self, keys, *, until, seconds=120):
         """Returns the match of `until` in what the program prints from now on."""
         start = len(self.screen)
-        os.write(self._keys, keys.encode())
+        os.write(self._keys, keys.encode(errors="surrogateescape"))
 
         def shown():
             with suppress(OSError):  # The program has ended.
@@ -76,6 +78,10 @@ class Terminal:
             return re.search(until, self.screen[start:], re.DOTALL)
 
         return eventually(shown, seconds)
+
+    @property
+    def echoes(self):
+        return bool(termios.tcgetattr(self._keys)[3] & termios.ECHO)
 
     def __enter__(self):
         return self
@@ -168,3 +174,206 @@ def test_the_summary_says_when_old_turns_were_left_out():
         summary(response)
         == "out of time; 5 tokens; 0 of 90 prompt tokens cached; 2 old turns left out to fit"
     )
+
+
+# The line editor
+
+UP, CTRL_C, CTRL_D, CTRL_R, ALT_ENTER = "\x1b[A", "\x03", "\x04", "\x12", "\x1b\r"
+PASTE_ON, PASTE_OFF = "\x1b[?2004h", "\x1b[?2004l"
+PROMPT = r"\n[^\n]*>"
+REPLIED = rf"tokens cached].*{PROMPT}"
+
+
+def pasted(text):
+    return f"\x1b[200~{text}\x1b[201~"
+
+
+@pytest.fixture
+def typed_chat(server):
+    """A chat on a terminal, at its first prompt. `redirect` is in the shell's syntax."""
+
+    @contextmanager
+    def start(*words, term="xterm", redirect="", tokens=2):
+        command = [BIN / "turnstile", "chat", server.url, "--api-key", KEY, "--max-tokens", str(tokens)]
+        with Terminal("sh", "-c", f'exec "$@" {redirect}', "sh", *command, *words, term=term) as terminal:
+            terminal.type("", until=">")
+            yield terminal
+
+    return start
+
+
+@pytest.fixture
+def leave(server):
+    """Ends a chat, and gives the user's messages in its last conversation."""
+
+    def run(terminal, keys=CTRL_D):
+        farewell = terminal.type(keys, until=r"To go on later, add --conversation \w+\W")[0]
+        assert terminal.process.wait(60) == 0
+        return [text for role, text, _ in stored(server, farewell) if role == "user"]
+
+    return run
+
+
+def test_a_pasted_block_is_one_turn_that_waits_for_enter(typed_chat, leave):
+    with typed_chat() as terminal:
+        assert PASTE_ON in terminal.screen
+        terminal.type(pasted("/help\r\tone\r\rtwo\r"), until="two")
+        terminal.type("three\r", until=REPLIED)
+        assert leave(terminal) == ["/help\n\tone\n\ntwo\nthree"]
+        assert terminal.echoes
+        assert terminal.screen.rindex(PASTE_OFF) > terminal.screen.rindex(PASTE_ON)
+
+
+@pytest.mark.parametrize("term", ["xterm", "dumb"])
+def test_lines_that_arrive_together_are_one_turn_without_bracketed_paste(typed_chat, leave, term):
+    block = "one\n\ttwo\n\nthree"
+    long = "\n".join(f"line {number:02}" for number in range(300))  # A line ends where a read of 1 KiB does.
+    with typed_chat(term=term) as terminal:
+        for line_break in ("\r", "\n", "\r\n"):
+            terminal.type(f"{block}\n".replace("\n", line_break), until=REPLIED)
+        terminal.type(f"{long}\r", until=REPLIED)
+        terminal.type("no break\rat the end", until="end")
+        terminal.type("\r", until=REPLIED)
+        assert leave(terminal) == [block, block, block, long, "no break\nat the end"]
+    assert ("\x1b" in terminal.screen) == (term != "dumb")
+
+
+def test_a_message_can_be_edited_and_given_more_lines(typed_chat, leave):
+    with typed_chat() as terminal:
+        terminal.type("discarded", until="discarded")
+        terminal.type(CTRL_C, until=rf"\(Ctrl-D leaves\.\).*{PROMPT}")
+        terminal.type(f"worlds\x7f\x01Hello {CTRL_D}W\x05{ALT_ENTER}", until="World")
+        terminal.type("a stray \udcff\r", until=REPLIED)
+        assert leave(terminal) == ["Hello World\na stray \N{REPLACEMENT CHARACTER}"]
+
+
+@pytest.mark.parametrize("term", ["xterm", "dumb"])
+def test_keys_typed_during_a_reply_wait_for_the_next_prompt(typed_chat, leave, server, term):
+    endless = say(" slow", " and", " steady", step_ms=200)
+    cues = {"Take your time": [endless], "Next": [say("Yes.<|im_end|>")]}
+    with server.cued(cues), typed_chat(term=term, tokens=1000) as terminal:
+        terminal.type("Take your time\r", until="slow")
+        assert leave(terminal, f"Next\r{CTRL_D}{CTRL_C}") == ["Take your time", "Next"]
+    assert terminal.screen.index("[cancelled;") < terminal.screen.index("Next")
+
+
+def test_up_and_ctrl_r_find_what_an_earlier_run_saved_in_a_private_file(typed_chat, leave, state_home):
+    messages = ["an apple\nand a pear", "a plum", "the last"]
+    with typed_chat() as terminal:
+        for message in messages:
+            terminal.type(f"{pasted(message)}\r", until=REPLIED)
+        leave(terminal)
+    file = state_home / "turnstile/chat_history"
+    assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+    with typed_chat() as terminal:
+        terminal.type(f"{UP}\r", until=REPLIED)
+        terminal.type(f"a p{UP}\r", until=REPLIED)
+        terminal.type(f"{CTRL_R}pear\r\r", until=REPLIED)
+        assert leave(terminal) == messages[::-1]
+
+
+@pytest.mark.parametrize("state", ["", "relative"])
+def test_the_history_file_is_under_the_home_by_default(typed_chat, monkeypatch, tmp_path, state):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_STATE_HOME", state)
+    with typed_chat() as terminal:
+        terminal.type("Hello\r", until=REPLIED)
+    assert "Hello" in (tmp_path / ".local/state/turnstile/chat_history").read_text()
+
+
+@pytest.mark.parametrize("why", ["declined", "unwritable", "unwritable later"])
+def test_without_a_history_file_up_still_recalls_this_run(typed_chat, leave, state_home, why):
+    folder = state_home / "turnstile"
+    if why == "unwritable":
+        folder.touch()
+    with typed_chat(*["--no-history-file"] * (why == "declined")) as terminal:
+        if why == "unwritable later":
+            shutil.rmtree(folder)
+            folder.touch()
+        terminal.type("Hello\r", until=REPLIED)
+        terminal.type(f"{UP}\r", until=REPLIED)
+        assert leave(terminal) == ["Hello", "Hello"]
+    assert not folder.is_dir()
+    assert ("will not be saved" in terminal.screen) == (why == "unwritable")
+
+
+@pytest.mark.parametrize("hides_remarks", [False, True])
+def test_a_typed_chat_sends_only_replies_to_redirected_output(typed_chat, server, tmp_path, hides_remarks):
+    out, err = tmp_path / "out", tmp_path / "err"
+    redirect = f">{out} 2>{err}" if hides_remarks else f">{out}"
+    with server.cued({"Greet": [say("Hi.<|im_end|>")]}), typed_chat(redirect=redirect, tokens=9) as terminal:
+        terminal.type("/help\r", until=f"/help.*{PROMPT}")
+        terminal.type(f"Greet\r{CTRL_D}", until="Greet")
+        assert terminal.process.wait(60) == 0
+    assert out.read_text() == "Hi.\n"
+
+
+# Commands
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("/help", ChatCommand.HELP),
+        (" /Quit \n", ChatCommand.QUIT),
+        ("//no_think", "/no_think"),
+        ("//help", "/help"),
+        ("///help", "//help"),
+        ("//new york", "/new york"),
+    ],
+)
+def test_a_command_stands_alone_and_a_second_slash_makes_it_a_message(typed, meant):
+    assert (interpret(typed), type(interpret(typed))) == (meant, type(meant))
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["/etc/hosts is what?", "/etc/hosts", "/no_think Why?", "/new\nline", "/news today", "// a comment"],
+)
+def test_text_that_only_begins_with_a_slash_is_a_message(typed):
+    assert interpret(typed) is typed
+
+
+@pytest.mark.parametrize(
+    ("typed", "hinted"),
+    [
+        ("/hlep", "Did you mean /help?"),
+        ("/no_think", "//no_think"),
+        ("/?", "/help lists"),
+        ("/help me", "takes nothing after it"),
+    ],
+)
+def test_a_mistyped_command_gets_a_hint(typed, hinted):
+    assert isinstance(mistake := interpret(typed), Mistake)
+    assert hinted in mistake.hint
+
+
+@pytest.mark.parametrize("farewell", ["/exit", "/quit"])
+def test_no_command_reaches_the_model(typed_chat, leave, farewell):
+    with typed_chat() as terminal:
+        terminal.type("/help\r", until=f"{re.escape(HELP)}.*{PROMPT}")
+        terminal.type("/hlep\r", until=f"Did you mean.*{PROMPT}")
+        terminal.type("//no_think\r", until=REPLIED)
+        assert leave(terminal, f"{farewell}\r") == ["/no_think"]
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_new_keeps_only_the_system_message(typed_chat, leave, chat, server, is_resumed):
+    words = ["--system", "Be brief."]
+    if is_resumed:
+        words = ["--conversation", chat(say(), "", *words).err.split()[-1]]
+    with typed_chat(*words) as terminal:
+        terminal.type("First\r", until=REPLIED)
+        remark = terminal.type("/new\r", until=f"new conversation.*{PROMPT}")[0]
+        terminal.type("Second\r", until=REPLIED)
+        assert leave(terminal) == ["Second"]
+    for output, message in ((remark, "First"), (terminal.screen.rpartition("To go on")[2], "Second")):
+        opening = [(role, text) for role, text, _ in stored(server, output)[:2]]
+        assert opening == [("system", "Be brief."), ("user", message)]
+
+
+def test_from_a_pipe_nothing_is_a_command_and_nothing_is_saved(chat, server, state_home):
+    lines = ["/help", "/exit", "/hlep", "//no_think"]
+    ran = chat(say("Hi.<|im_end|>"), "\n".join(lines))
+    assert [text for role, text, _ in stored(server, ran.err) if role == "user"] == lines
+    assert not list(state_home.iterdir())

@@ -1,60 +1,103 @@
-"""Reading questions and printing replies, until the user leaves."""
+"""Reading the user's messages and printing replies, until the user leaves."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from io import TextIOWrapper
+from itertools import takewhile
 from typing import Any
 from uuid import uuid4
 
 from rich.console import Console
 
 from turnstile.cli import terminal
+from turnstile.cli.chat.commands import HELP, ChatCommand, Mistake, interpret
+from turnstile.cli.chat.editor import editing
 from turnstile.cli.chat.interrupts import cancelling
 from turnstile.cli.chat.summary import summary
 from turnstile.cli.errors import Failure, sentence
 from turnstile.cli.remote import Remote
 
-# The Responses API, because only there does vLLM always say how much came from its cache.
+# The chat uses the Responses API, because only there does vLLM always report cached prompt tokens.
 _PATH = "/v1/responses"
 _ALWAYS = {"stream": True, "store": False, "truncation": "auto"}
 _STYLES = {"response.output_text.delta": "none", "response.reasoning_text.delta": "dim italic"}
 
 
-def converse(remote: Remote, fields: Mapping[str, Any]) -> None:
+def converse(remote: Remote, fields: Mapping[str, Any], *, history_file: bool = True) -> None:
     """Replies go to standard output and all else to standard error, so that a pipe gets only replies."""
-    replies, aside, typed = terminal.console(), terminal.console(stderr=True), sys.stdin.isatty()
+    chat = _Chat(remote, fields)
+    if sys.stdin.isatty():
+        with editing(history_file=history_file) as read:
+            _read_keyboard(chat, read)
+    else:
+        _read_pipe(chat)
+    chat.remark(f"To go on later, add --conversation {chat.conversation}")
 
-    def remark(text: str, style: str = "dim") -> None:
-        aside.print(text, style=style, soft_wrap=True)
 
+class _Chat:
+    def __init__(self, remote: Remote, fields: Mapping[str, Any]) -> None:
+        self.title = f"{fields['model']} at {remote.url}"
+        self.conversation: str = fields["conversation"]
+        self._remote = remote
+        self._fields = fields
+        self._replies = terminal.console()
+        self._remarks = terminal.console(stderr=True)
+
+    def remark(self, text: str, style: str = "dim") -> None:
+        self._remarks.print(text, style=style, soft_wrap=True)
+
+    def send(self, message: str) -> None:
+        fields = {**self._fields, "conversation": self.conversation, "input": message.rstrip("\r\n")}
+        self.remark(f"[{summary(_turn(self._remote, fields, self._replies))}]")
+
+    def system_messages(self) -> list[dict[str, Any]]:
+        """The system messages with which the stored conversation begins."""
+        items = self._remote.get(f"/v1/conversations/{self.conversation}/items?order=asc")["data"]
+        leading = takewhile(lambda item: item.get("role") in ("system", "developer"), items)
+        return [{"role": item["role"], "content": item["content"]} for item in leading]
+
+    def start_anew(self, items: list[dict[str, Any]]) -> None:
+        previous = self.conversation
+        self.conversation = self._remote.post("/v1/conversations", {"items": items})["id"]
+        self.remark(f"This is a new conversation. To go back to the last one, add --conversation {previous}")
+
+
+def _read_pipe(chat: _Chat) -> None:
     if isinstance(sys.stdin, TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")  # A stray byte should not end the chat.
-    if typed:
-        remark(f"{fields['model']} at {remote.url}. Ctrl-C cancels a reply, and Ctrl-D leaves.")
-    for question in filter(str.strip, _typed_lines() if typed else sys.stdin):
+    for line in filter(str.strip, sys.stdin):
+        chat.send(line)
+
+
+def _read_keyboard(chat: _Chat, read: Callable[[], str]) -> None:
+    # Fetched now, so that /new still works after the conversation has expired or been deleted.
+    system_messages = chat.system_messages()
+    chat.remark(f"{chat.title}\nCtrl-C cancels a reply, Ctrl-D leaves, and /help lists the commands.")
+    for typed in filter(str.strip, _until_ctrl_d(read)):
         try:
-            response = _turn(remote, {**fields, "input": question.rstrip("\r\n")}, replies)
-            remark(f"[{summary(response)}]")
+            match interpret(typed):
+                case ChatCommand.EXIT | ChatCommand.QUIT:
+                    return
+                case ChatCommand.HELP:
+                    chat.remark(HELP, "none")
+                case ChatCommand.NEW:
+                    chat.start_anew(system_messages)
+                case Mistake(hint):
+                    chat.remark(hint, "yellow")
+                case message:
+                    chat.send(message)
         except (Failure, KeyboardInterrupt) as error:
-            if not typed:
-                raise
-            remark(str(error) or "[hung up without waiting for the server]", "red")
-    remark(f"To go on later, add --conversation {fields['conversation']}")
+            chat.remark(str(error) or "[hung up without waiting for the server]", "red")
 
 
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401  # Importing it gives `input` editing and history.
-
+def _until_ctrl_d(read: Callable[[], str]) -> Iterator[str]:
     while True:
         try:
             print(file=sys.stderr)
-            yield input("> ")
+            yield read()
         except KeyboardInterrupt:
-            print("\n(Ctrl-D leaves.)", file=sys.stderr)
+            print("(Ctrl-D leaves.)", file=sys.stderr)
         except EOFError:
-            print(file=sys.stderr)
             return
 
 

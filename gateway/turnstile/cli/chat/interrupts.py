@@ -1,7 +1,7 @@
 """Making Ctrl-C cancel a reply.
 
-Hanging up would also stop the engine, but the turn would be lost. After a cancel the stream ends in
-good order, and the conversation keeps what the user saw.
+Closing the connection would also stop the engine, but the turn would not be stored. After a cancel the
+stream ends normally, and the conversation keeps what the user saw.
 """
 
 import signal

@@ -12,6 +12,7 @@ _CUTS: dict[str | None, str] = {
     Cause.LOOP: "cut by the loop guard",
     Cause.SHUTDOWN: "server shutting down",
 }
+"""The words for a cut reply, by its `stop_reason`."""
 
 
 def summary(response: Mapping[str, Any]) -> str:
