@@ -97,6 +97,12 @@ def test_a_sound_hub_model_passes_strict_and_is_shown_token_by_token(turnstile):
         assert line in lines
 
 
+def test_the_report_explains_its_own_terms(turnstile, checkpoint):
+    report = turnstile("inspect", checkpoint()).out
+    assert "removed from a resent reply" in report
+    assert "reusable: the next prompt's tokens" in report
+
+
 def test_only_strict_fails_on_a_wrong_eos_and_the_advice_mends_it(turnstile, checkpoint):
     folder = checkpoint()
     lenient, strict = turnstile("inspect", folder), turnstile("inspect", folder, "--strict", "--json")

@@ -10,7 +10,7 @@ from turnstile.cli.audit.facts import FACTS
 from turnstile.cli.options import DEFAULT_URL, ApiKey, AsJson, ModelName, Url
 
 _FEWEST = 8
-"""With fewer conversations, their spread says too little about the noise."""
+"""With fewer conversations, the scores are too few to estimate the noise from."""
 
 
 def audit(
@@ -18,14 +18,18 @@ def audit(
     api_key: ApiKey = None,
     model: ModelName = None,
     conversations: Annotated[
-        int, typer.Option(min=_FEWEST, max=len(FACTS), metavar="N", help="How many facts to plant.")
+        int,
+        typer.Option(
+            min=_FEWEST, max=len(FACTS), metavar="N", help="How many facts to test, one in each conversation."
+        ),
     ] = 16,
     as_json: AsJson = False,
 ) -> None:
     """Measure whether a served model remembers the last turn.
 
-    Plants a fact in one turn and scores its recall in the next: with the template's closer, without it,
-    and with an EOS left in. Recommends a setting only where the difference is beyond noise.
+    Tells the model a fact in one turn, and scores how well it recalls the fact in the next. It compares
+    three histories: with the closer (what the chat template writes after a reply), without it, and with a
+    stray EOS token left in. It recommends a setting only where the difference is larger than the noise.
     """
     from rich.progress import track
 

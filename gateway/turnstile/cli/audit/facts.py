@@ -12,7 +12,7 @@ _VALUES = {
     "favourite fruit": ("apricot", "papaya", "plum"),
     "favourite sport": ("rowing", "fencing", "archery"),
 }
-# None repeats the fact, so that the model has to look back past the end of the reply.
+# No reply repeats the fact, so the model has to look back past the whole reply to find it.
 _REPLIES = ("Thank you for telling me.", "Good to know!", "I will keep that in mind.")
 
 
@@ -36,7 +36,7 @@ class Fact:
         return f"Your {self.subject} is"
 
 
-# In rounds, so that the first few already cover every subject.
+# Each subject comes once before any comes again, so that even a short audit covers them all.
 FACTS = [
     Fact(subject, values[round_], _REPLIES[(round_ + place) % len(_REPLIES)])
     for round_ in range(3)

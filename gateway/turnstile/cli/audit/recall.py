@@ -26,9 +26,11 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Variant:
+    """One way to write the first turn into the history."""
+
     kind: Kind
     token: str | None = None
-    """What is left in, between the reply and its closer."""
+    """For `LEFT_IN`, the token that stands between the reply and its closer."""
 
 
 class Recall:
@@ -66,7 +68,8 @@ class Recall:
         if variant.token is None:
             stop_words = StopWords.DROP if variant.kind is Kind.DROP else StopWords.TEMPLATE
             return self._ids([told, reply, question, answer], stop_words)
-        # The server would drop the token from a reply, or keep it as text. So a word holds its place.
+        # The server would remove the token from a reply, or encode it as plain text. So render the reply
+        # with two different last words, and put the token where the two prompts differ.
         one, other = (self._ids([told, f"{reply} {word}", question, answer]) for word in "aI")
         token = self._tokenize(prompt=variant.token)
         return one[: shared_start(one, other)] + token + one[-shared_end(one, other) :]

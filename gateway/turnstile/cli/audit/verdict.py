@@ -11,7 +11,7 @@ from turnstile.cli.audit.recall import Kind, Variant
 
 _STANDARD_ERRORS = 3
 _ROUNDING = 0.1
-"""A smaller difference is not worth a setting, however steady: rounding in the model can make one."""
+"""The least difference that counts, however consistent. Rounding in the model can cause a smaller one."""
 
 _TEMPLATE, _NEVER_TOLD = Variant(Kind.TEMPLATE), Variant(Kind.NEVER_TOLD)
 _FORGETS = (
@@ -42,19 +42,19 @@ class Result:
 class Verdict:
     results: list[Result]
     recommendation: str | None
-    """A setting, as a shell would take it; None where the scores favour none."""
+    """A setting, as NAME=VALUE for a shell. None if the scores favour no setting."""
     advice: list[str]
 
 
 def judge(scores: Sequence[Mapping[Variant, float]], closer: str, *, dropping: bool) -> Verdict:
     """`dropping` says that the server's default is `drop`."""
     results = [_compare(variant, _TEMPLATE, scores) for variant in scores[0]]
-    # Among variants that all forget, the best is only the best guesser.
+    # If no variant beats the control, the model is only guessing, and their ranking means nothing.
     if not any(_compare(variant, _NEVER_TOLD, scores).outcome is Outcome.BETTER for variant in scores[0]):
         return Verdict(results, None, [_FORGETS])
     recommendation, advice = _choose(results, closer, dropping)
     harms = [
-        f"One {result.token} left in history harms recall; Turnstile cuts it from a resent reply."
+        f"One {result.token} left in history harms recall; Turnstile removes it from a resent reply."
         for result in results
         if result.kind is Kind.LEFT_IN and result.outcome is Outcome.WORSE
     ]

@@ -12,10 +12,15 @@ from turnstile.templates import SHIPPED
 
 
 def inspect(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A model's name on the Hugging Face Hub, or its folder.")
+    ],
     chat_template: Annotated[
         str | None,
-        typer.Option(metavar="TEMPLATE", help=f"A file, Jinja text, or one of: {', '.join(SHIPPED)}."),
+        typer.Option(
+            metavar="TEMPLATE",
+            help=f"Use this chat template: a file, Jinja text, or one of {', '.join(SHIPPED)}.",
+        ),
     ] = None,
     default_chat_template_kwargs: Annotated[
         str, typer.Option(metavar="JSON", help='Template arguments, such as {"enable_thinking": false}.')
@@ -24,8 +29,12 @@ def inspect(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own tokenizer code.")
     ] = False,
-    stop: Annotated[str, typer.Option(metavar="TEXT", help="The caller's stop in the example.")] = "STOP",
-    strict: Annotated[bool, typer.Option("--strict", help="Fail if the checkpoint has a fault.")] = False,
+    stop: Annotated[
+        str, typer.Option(metavar="TEXT", help="The stop string to use in the example conversation.")
+    ] = "STOP",
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with status 1 if the checkpoint has a fault.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show what ends a model's turn, and what history keeps.

@@ -36,11 +36,11 @@ def load(
     eos = {
         "tokenizer": tokenizer.eos_token_id,
         CONFIG: config_eos,
-        # Where the file is missing, vLLM makes one up from the config.
+        # Without a generation_config.json, vLLM derives one from config.json.
         "generation_config": config_eos if generation is None else generation.get("eos_token_id"),
     }
     if given is None and not tokenizer.chat_template:
-        given = (files.json("chat_template.json") or {}).get("chat_template")  # A processor's.
+        given = (files.json("chat_template.json") or {}).get("chat_template")  # As a processor saves it.
     return Checkpoint(
         name,
         tokenizer,
@@ -51,7 +51,8 @@ def load(
 
 
 def _place(name: str) -> str:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  # Unlike pathlib, it lets an unknown user pass.
+    """The folder or the hub name to give to transformers."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  # pathlib's would raise for an unknown ~user.
     if name and path.is_dir():
         return str(path)
     if path.is_file():
@@ -81,7 +82,7 @@ def _ids(file: str, named: Any) -> list[int]:
 
 
 class _Files:
-    """transformers raises many kinds of error for a broken file, so each reader catches them all."""
+    """A checkpoint's files. transformers raises many kinds of error for a broken one, so we catch all."""
 
     def __init__(self, place: str, revision: str | None, trust_code: bool) -> None:
         import transformers
@@ -113,7 +114,7 @@ class _Files:
         try:
             return self._transformers.AutoConfig.from_pretrained(self._place, **self._options)
         except Exception:
-            # vLLM knows architectures that transformers does not, and only two numbers are needed.
+            # vLLM knows architectures that transformers does not. We need only two values, so read those.
             text = written.get("text_config") or written
             return self._transformers.PreTrainedConfig(
                 eos_token_id=written.get("eos_token_id", text.get("eos_token_id")),

@@ -16,7 +16,7 @@ class Findings:
     faults: tuple[str, ...]
     """What makes the model misbehave, with Turnstile or without it."""
     warnings: tuple[str, ...] = ()
-    """What may do so, in some uses."""
+    """What may make it misbehave, in some uses."""
 
 
 def examine(checkpoint: Checkpoint, profile: Profile) -> Findings:
@@ -29,7 +29,8 @@ def examine(checkpoint: Checkpoint, profile: Profile) -> Findings:
     warnings = [*profile.limits, *_early_stops(checkpoint, profile), *_hazards(checkpoint, profile)]
     if profile.layout.terminator:
         return Findings((*missed, *faults), tuple(warnings))
-    # Such a model normally ends with an EOS that the template omits, and only now and then runs on.
+    # The template writes no terminator. Such a model normally ends its turn with an EOS that the template
+    # omits, so a missed stop makes it run on only now and then, and is just a warning.
     return Findings(tuple(faults), (*missed, *warnings))
 
 

@@ -18,7 +18,7 @@ class Inspection:
     rehearsal: Rehearsal | None
 
     def as_dict(self) -> dict[str, Any]:
-        """The profile has the shape that the server gives it."""
+        """For `--json`. The profile's fields are as in the server's GET /v1/turnstile/profile."""
         return {
             "model": self.checkpoint.name,
             **self.profile.as_dict(),

@@ -20,7 +20,8 @@ from turnstile.stops.matcher import Plan
 from turnstile.stops.reply import Reply
 from turnstile.stops.spec import Stops
 
-# A model may split a word where the tokenizer would not, which is what sets `sampled` apart.
+# The reply splits a word where the tokenizer would not, as a model may, so that the policies `sampled`
+# and `canonical` give different ids.
 _REPLY = ("Try Par", "is.")
 
 _POLICIES = [
@@ -33,11 +34,13 @@ _POLICIES = [
 
 @dataclass(frozen=True, slots=True)
 class NextPrompt:
+    """The second turn's prompt under one policy."""
+
     stop_words: StopWords
     tokens: Tokens
     ids: list[int]
     reusable: int
-    """How many of its first ids the prefix cache has seen in the first turn."""
+    """How many of its leading ids the first turn has already computed, so that the prefix cache has them."""
     fallback: Fallback | None
 
 
@@ -53,7 +56,7 @@ class Take:
 
 
 @dataclass(frozen=True, slots=True)
-class Scene:
+class _Scene:
     """A reply that holds more than text, and the next prompt under each policy."""
 
     holds: str
@@ -69,7 +72,7 @@ class Rehearsal:
     takes: list[Take]
     next_turn: list[int]
     """The ids with which every next prompt ends: the second question, and what opens its reply."""
-    scenes: list[Scene] = field(default_factory=list)
+    scenes: list[_Scene] = field(default_factory=list)
 
 
 async def rehearse(checkpoint: Checkpoint, profile: Profile, stop: str) -> Rehearsal | None:
@@ -105,20 +108,20 @@ async def rehearse(checkpoint: Checkpoint, profile: Profile, stop: str) -> Rehea
     return Rehearsal(prompt, takes, opening[len(opening) - shared :], scenes)
 
 
-async def _scene(checkpoint: Checkpoint, profile: Profile, script: Script) -> Scene:
+async def _scene(checkpoint: Checkpoint, profile: Profile, script: Script) -> _Scene:
     template = checkpoint.template.offering(script.tools)
     prompt = await template.encode(script.prompt)
     reply = _sample(checkpoint, profile, await encode_continuation(template, script.written), Stops())
     next_prompts = await _next_prompts(template, profile, prompt, reply, script.resent)
-    # With no stop of the caller's, `keep` has nothing to add.
+    # The caller gave no stop, so `keep` builds the same prompt as `template`.
     distinct = [after for after in next_prompts if after.stop_words is not StopWords.KEEP]
-    return Scene(script.holds, prompt, reply.tokens, distinct)
+    return _Scene(script.holds, prompt, reply.tokens, distinct)
 
 
 def _sample(checkpoint: Checkpoint, profile: Profile, ids: list[int], stops: Stops) -> Reply:
     reply = Reply(Plan(stops, profile.end, checkpoint.vocabulary), decoder(checkpoint.tokenizer, hide=True))
     reply.advance(ids, engine_stopped=not stops and ids[-1] in profile.end.ids)
-    if reply.ending is None:  # The tokenizer cannot write this stop, so the reply ends without it.
+    if reply.ending is None:  # The stop did not survive tokenizing, so end the reply with an EOS instead.
         reply.advance([checkpoint.tokenizer.eos_token_id or 0], engine_stopped=True)
     return reply
 
@@ -145,7 +148,7 @@ async def _next_prompts(
 
 
 def decoder(tokenizer: Any, *, hide: bool) -> Callable[[int], str]:
-    """Turns each next token into the text that it adds. With `hide`, a special token adds none."""
+    """An incremental decoder, from a token to the text that it adds. With `hide`, special tokens add none."""
     # SentencePiece drops the space that opens a text, so something has to come first.
     ids: list[int] = tokenizer.encode("a", add_special_tokens=False)
     done: str = tokenizer.decode(ids)

@@ -1,4 +1,4 @@
-"""Replies with reasoning or a tool call, spelled as the template says that its model writes them."""
+"""Made-up replies with reasoning or a tool call. The template shows how its model would write them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,10 @@ _CALL = {
 
 @dataclass(frozen=True, slots=True)
 class Script:
+    """A first turn to rehearse."""
+
     holds: str
+    """`reasoning` or `a tool call`."""
     prompt: str
     written: str
     """The reply as the model samples it, with the end of its turn."""
@@ -42,7 +45,7 @@ class Script:
 
 
 async def scripts(stage: Stage, vocabulary: Vocabulary, profile: Profile) -> list[Script]:
-    """Those that the template has a place for."""
+    """A reply with reasoning and a reply with a tool call, each only if the template can render it."""
     call = {**stage.reply_fields, "role": "assistant", "content": None, "tool_calls": [_CALL]}
     reasoning = await _reasoning(stage, vocabulary, profile)
     if reasoning is None:  # Some templates render reasoning only before a call.
@@ -84,7 +87,7 @@ def _written(prompt: str, whole: str, last_word: str, vocabulary: Vocabulary, pr
     """The reply within `whole`, up to the end of its turn. Empty if `whole` lacks it."""
     header, reply = prompt.rpartition(QUESTION)[2], whole.rpartition(QUESTION)[2]
     start = len(shared_start(header, reply))
-    # The two may part in the middle of a marker.
+    # The two texts may begin to differ in the middle of a marker. Then the reply starts at that marker.
     start = min([start, *(found.start() for found in find_markers(reply, vocabulary) if found.end() > start)])
     head, found, tail = reply[start:].rpartition(last_word)
     if not found:
@@ -93,7 +96,7 @@ def _written(prompt: str, whole: str, last_word: str, vocabulary: Vocabulary, pr
     ends = [end for end in (*stops, profile.layout.terminator) if end and end in tail]
     end = min(ends, key=tail.index, default="")
     closing = tail.partition(end)[0] if end else tail
-    if end not in stops:  # Where the terminator ends no turn, an EOS does.
+    if end not in stops:  # If the template's terminator does not end a turn, the model writes an EOS.
         usual = profile.layout.false_stops and [stop for stop in stops if stop not in profile.layout.stops]
         end = "".join((usual or stops)[:1])
     return head + found + closing + end

@@ -20,6 +20,7 @@ _REWRITES = {
     "drops_reasoning": "drops earlier reasoning",
     "prints_date": "prints today's date",
 }
+_REUSABLE = "reusable: the next prompt's tokens that the prefix cache has from this turn"
 
 
 def show(inspection: Inspection) -> None:
@@ -42,6 +43,7 @@ def _sections(inspection: Inspection) -> Iterator[tuple[str, RenderableType]]:
         ending = "at the caller's stop" if take.by_caller else "with the model's"
         yield f"If the reply ends {ending} {take.ended_by!r}", _reply(checkpoint, take)
         yield "", _policies(checkpoint, rehearsal.prompt, take.next_prompts, len(rehearsal.next_turn))
+    yield "", Text(_REUSABLE, "dim")
     yield "Each next prompt goes on with", _tokens(checkpoint, rehearsal.next_turn)
     for scene in rehearsal.scenes:
         table = terminal.table("", "")
@@ -67,10 +69,10 @@ def _history(profile: Profile) -> Table:
     table.add_row("after a reply", (_spelled(profile.closer) or "nothing") + source("closer"))
     table.add_row("keeps an EOS", ("yes" if profile.keeps_eos else "no") + source("keeps_eos"))
     table.add_row("the template", ", ".join(rewrites) or "leaves earlier turns as they were")
-    table.add_row("cut from a resent reply", " ".join(map(_spelled, profile.leftovers)) or "nothing")
+    table.add_row("removed from a resent reply", " ".join(map(_spelled, profile.leftovers)) or "nothing")
     table.add_row("opens or closes a turn", " ".join(map(_spelled, profile.boundaries)) or "no token")
     if mends := profile.alternation.mends:
-        table.add_row("mended for the template", ", ".join(mends))
+        table.add_row("rearranged for the template", ", ".join(mends))
     return table
 
 
@@ -97,7 +99,7 @@ def _policies(
 ) -> Table:
     table = terminal.table("stop_words", "tokens", "reusable", "history keeps")
     for after in next_prompts:
-        # This starts before the reply if the template has rewritten the first prompt.
+        # Show what follows the first prompt. If the template has rewritten that, begin where it did so.
         start, end = shared_start(prompt, after.ids), len(after.ids) - shown_later
         kept = _tokens(checkpoint, after.ids[start:end])
         if after.fallback:

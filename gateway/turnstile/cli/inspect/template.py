@@ -1,4 +1,4 @@
-"""A chat template rendered by transformers, as the `Template` and the `Probe` that history asks for."""
+"""A chat template that transformers renders. It serves `turnstile.history` as `Template` and as `Probe`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class LocalTemplate:
         self._arguments = {**arguments, "chat_template": text, "tokenize": False}
         self._tools: Sequence[Mapping[str, Any]] | None = None
         self._wants_parts = False
-        # A template for a model that sees images may find no text in a plain string.
+        # A vision model's template may render only a list of parts, and ignore content that is a string.
         self._wants_parts = _QUESTION not in (self._apply(chat(_QUESTION), True, None) or "")
 
     def offering(self, tools: Sequence[Mapping[str, Any]] | None) -> "LocalTemplate":
@@ -56,7 +56,7 @@ class LocalTemplate:
             return None
 
     def _prepared(self, message: Message) -> Message:
-        """As vLLM hands a message to a template."""
+        """The message in the form in which vLLM would hand it to the template."""
         prepared = dict(message)
         in_parts = self._wants_parts and message["role"] != "tool"
         prepared["content"] = parts_of(message) if in_parts else text_of(message)
