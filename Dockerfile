@@ -13,11 +13,11 @@ RUN uv build --wheel \
     && echo 'vllm; sys_platform == "never"' > overrides.txt \
     && uv pip install --python "$(command -v python3)" --overrides overrides.txt dist/*.whl
 
-# On a base image with another vLLM it is the build that fails, and not the first pod.
+# If the base image has an unsupported vLLM, fail the build now rather than the first pod later.
 ARG TURNSTILE_ALLOW_UNTESTED_VLLM=false
 RUN python3 -c 'from turnstile.launch import check_environment; check_environment()'
 
-# The base image's own unprivileged user. PyTorch needs USER where a platform picks an id with no passwd entry.
+# The base image's own unprivileged user. PyTorch needs $USER if a platform picks an id with no passwd entry.
 ENV HOME=/home/vllm USER=vllm
 WORKDIR /home/vllm
 USER 2000:0

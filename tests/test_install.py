@@ -33,7 +33,7 @@ def distribution(site):
 
 
 def requirements(distribution, extras=()):
-    """Those that apply on this machine."""
+    """The distribution's requirements that apply on this machine."""
     listed = map(Requirement, distribution.requires or ())
     return [
         one
@@ -53,7 +53,7 @@ def brought_by(wanted):
 
 
 def implied(requirement, others):
-    """Whether every version that `others` allow meets it. True too if they do not name the package."""
+    """Whether each version that `others` allow meets `requirement`, or they do not name its package."""
     name = canonicalize_name(requirement.name)
     same = [other for other in others if canonicalize_name(other.name) == name]
     floors = [

@@ -1,4 +1,4 @@
-"""Reading what `turnstile check` reports. It sends no script, so a proxy adds one for the scripted worker."""
+"""Reading what `turnstile check` reports, and a proxy that adds scripts to its requests for the worker."""
 
 import asyncio
 import json
@@ -34,7 +34,7 @@ class Checked:
         return [name for name, row in self.rows.items() if row["outcome"] == outcome]
 
     def expect(self, *, failed=(), not_seen=()):
-        """All the others have passed."""
+        """Assert that these checks failed or were not seen, and that all the others passed."""
         outcomes = (self.that("failed"), self.that("not seen"), self.status)
         assert outcomes == ([*failed], [*not_seen], int(bool(failed))), json.dumps(self.report, indent=1)
         return self
@@ -56,7 +56,7 @@ class Scripted(Meddler):
         return say(SENTENCE, END)
 
     async def fault(self, method, path, body):
-        """As `intercept`."""
+        """A hook like `intercept`, which is called after the script has been added."""
 
     async def intercept(self, method, path, body):
         if "model" in body:

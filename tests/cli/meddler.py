@@ -1,4 +1,4 @@
-"""An HTTP proxy with faults to order, for what no setting of nginx does."""
+"""An HTTP proxy into which a test puts faults, for those that no setting of nginx can cause."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ class Meddler:
         """The method, path, headers and body of each request, as it came."""
         self.hides_hang_ups = False
         self.headers = {}
-        """Those that it sets, whatever the client sent."""
+        """The headers that it sets on each request, whatever the client sent."""
         self.burst = 1
         """How many events it gathers before it writes them. A stream's first two go at once."""
         self._loop = asyncio.new_event_loop()

@@ -1,4 +1,4 @@
-"""`turnstile check`: a sound server passes or is not seen, and each check fails on its own fault."""
+"""`turnstile check`: no check fails on a healthy server, and each check fails on its own fault."""
 
 import asyncio
 import re
@@ -47,7 +47,7 @@ def thinker(tuned):
 @pytest.fixture
 def impatient(monkeypatch):
     """For a request that is never freed, where waiting as long as the check does shows nothing more."""
-    monkeypatch.setattr(aborts, "_PATIENCE", 0.5)
+    monkeypatch.setattr(aborts, "_STEP_SECONDS", 0.5)
 
 
 class Ingress(Proxy):
@@ -119,14 +119,14 @@ def test_the_real_model_passes_through_an_ingress_which_hides_the_engine(check, 
     assert conversations(real_server) == []
 
 
-# Sound servers
+# Healthy servers
 
 
 def test_a_reasoning_model_passes_under_the_operators_settings(check, tuned, thinker):
     before = folders(tuned)
     checked = check(thinker.url, words=["--header", "X-Tenant: operations", "--model", NAME]).expect()
     assert not [row for row in checked.rows.values() if row["unseen"]]
-    assert "cut it after 'The qui" in checked.said("stop")  # Though the thought held the stop first.
+    assert "ended the reply after 'The qui" in checked.said("stop")  # Though the thought held the stop first.
     assert "under template and sampled" in checked.said("stored turn")
     assert {headers["X-Tenant"] for _, _, headers, _ in thinker.calls} == {"operations"}
     assert not folders(tuned) - before
@@ -234,7 +234,7 @@ def test_the_traffic_of_others_is_left_alone_and_hides_only_the_engine(check, se
     try:
         checked = check(proxy.url, *ABORTS).expect()
     finally:
-        other.cancel()  # Which fails unless it is still running.
+        other.cancel()  # This fails unless the request is still running.
     assert all("count other requests" in checked.said(name) for name in ABORTS)
 
 
@@ -310,7 +310,7 @@ def test_a_reply_that_runs_past_the_end_of_turn_fails(check, proxy):
     ],
     ids=["no strings", "no patterns", "shown", "only streamed", "too early"],
 )
-def test_a_stop_that_does_not_cut_exactly_fails(check, proxy, change, failed):
+def test_a_reply_that_does_not_end_exactly_at_its_stop_fails(check, proxy, change, failed):
     proxy.changes(change)
     check(proxy.url, *STOPS).expect(failed=failed)
 
@@ -324,7 +324,7 @@ def test_a_stop_that_does_not_cut_exactly_fails(check, proxy, change, failed):
     ],
     ids=["a character too many", "a token too many", "no stop_reason"],
 )
-def test_a_cut_reply_that_was_altered_fails(check, proxy, change):
+def test_a_stopped_reply_that_was_altered_fails(check, proxy, change):
     proxy.alter = in_replies(change)
     check(proxy.url, *STOPS).expect(failed=STOPS)
 
@@ -395,7 +395,7 @@ def test_replicas_that_share_no_store_fail_and_are_both_left_clean(check, server
     assert conversations(server) + conversations(tuned) == []
 
 
-# Ending, whatever happens
+# Finishing and cleaning up, whatever happens
 
 
 def test_what_was_stored_is_deleted_after_a_failure_and_no_secret_is_repeated(check, server, proxy):

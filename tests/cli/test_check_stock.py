@@ -20,5 +20,5 @@ def test_stock_vllm_fails_what_it_lacks(check, tmp_path):
             check(proxy.url, "hang-up").expect(failed=["server"], not_seen=["hang-up"])
     finally:
         server.kill()
-    assert "With the pattern" in checked.said("stop")  # It has strings.
+    assert "With the pattern" in checked.said("stop")  # Stock vLLM does have stop strings.
     assert all("turnstile serve" in checked.said(name) for name in checked.that("failed"))

@@ -24,7 +24,7 @@ from tests.support.processes import Valkey
 from tests.support.prompts import END, SAMPLED, next_turn
 from tests.support.script import say, spelled
 from tests.support.server import BIN, OTHER_KEY
-from turnstile.cli.store.connection import Connection
+from turnstile.cli.store.connection import StoreConnection
 from turnstile.errors import NotFound, Unavailable
 from turnstile.history.notes import Note, Sample
 from turnstile.sessions.items import from_messages, to_messages
@@ -345,7 +345,7 @@ def test_what_only_running_servers_need_stays_behind(command, new_store):
 def test_an_export_taken_while_a_server_writes_is_consistent(command, new_store, tmp_path, monkeypatch, kind):
     source, restored, steps = new_store(kind), new_store(), count()
     begun = on(source, fill, ALICE)
-    scan = Connection.scan
+    scan = StoreConnection.scan
 
     async def serve(sessions, n):
         """A new owner's conversation, the next response of a chain, and the next turn of `begun`."""
@@ -361,7 +361,7 @@ def test_an_export_taken_while_a_server_writes_is_consistent(command, new_store,
             yield page
 
     with monkeypatch.context() as patch:
-        patch.setattr(Connection, "scan", overtaken)
+        patch.setattr(StoreConnection, "scan", overtaken)
         for module in (sqlite, valkey_store):
             patch.setattr(module, "PAGE", 8)
         command("export", tmp_path / "backup.jsonl", "--store", source)
@@ -496,14 +496,14 @@ def test_a_running_server_sees_a_restored_response_in_its_chain(command, new_sto
 
 def test_what_a_server_stores_during_a_copy_is_kept(command, new_store, monkeypatch):
     on(source := new_store(), take_turn, ALICE, Storage(store=True), "Old", "resp_1")
-    write = Connection.write
+    write = StoreConnection.write
 
     async def overtaken(self, changes, expect):
-        monkeypatch.setattr(Connection, "write", write)
+        monkeypatch.setattr(StoreConnection, "write", write)
         await take_turn(Sessions(self._store, Settings()), ALICE, Storage(store=True), "New", "resp_1")
         return await write(self, changes, expect)
 
-    monkeypatch.setattr(Connection, "write", overtaken)
+    monkeypatch.setattr(StoreConnection, "write", overtaken)
     command("copy", source, destination := new_store())
     assert on(destination, asked, ALICE, Storage(None, "resp_1")) == ["New"]
 
@@ -762,9 +762,9 @@ def test_an_earlier_backup_gives_way_only_to_a_whole_one(turnstile, new_store, b
         (lambda lines: lines[1:], "not a Turnstile export"),
         (lambda lines: [gzip.compress(b"".join(lines))], "not a Turnstile export"),
         (lambda lines: [lines[0].replace(b'"format": 1', b'"format": 2'), *lines[1:]], "has format 2"),
-        (lambda lines: lines[:1], "cut short after line 1"),
-        (lambda lines: lines[:3], "cut short after line 3"),
-        (lambda lines: [*lines[:3], lines[3][:50]], "cut short in line 4"),
+        (lambda lines: lines[:1], "truncated after line 1"),
+        (lambda lines: lines[:3], "truncated after line 3"),
+        (lambda lines: [*lines[:3], lines[3][:50]], "truncated in line 4"),
         (lambda lines: [*lines[:2], b"\0\0\n", *lines[3:]], "damaged at line 3"),
         (lambda lines: [line.replace(b"secret", b"secreT") for line in lines], "damaged at line 6"),
         (lambda lines: [*lines[:2], *lines[3:]], "has 10 records, but its end at line 12 says 11"),
@@ -780,7 +780,7 @@ def test_nothing_is_imported_from_a_spoilt_file(turnstile, new_store, backup, sp
 def test_an_import_from_a_pipe_that_broke_can_be_finished(command, new_store, backup):
     broken, whole = new_store(), new_store()
     ran = in_a_shell(f"head -3 {backup} | turnstile store import - --store {broken}", capture_output=True)
-    assert (ran.returncode, ran.stderr) == (1, "turnstile: The file <stdin> is cut short after line 3.\n")
+    assert (ran.returncode, ran.stderr) == (1, "turnstile: The file <stdin> is truncated after line 3.\n")
     for url in (broken, whole):
         command("import", backup, "--store", url)
     assert dump(broken) == dump(whole)

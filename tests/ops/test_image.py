@@ -1,4 +1,4 @@
-"""The Dockerfile's steps, run without Docker: in a folder, on a Python that has only vLLM's name."""
+"""The Dockerfile's steps, run without Docker: in a folder, on a Python with only a stub of vLLM."""
 
 import json
 import os
@@ -36,7 +36,7 @@ class Image:
         self._path = f"{python / 'bin'}:{uv.parent}:{os.defpath}"
 
     def has_vllm(self, release):
-        """With a requirement that nothing meets, as the real image has builds that no index does."""
+        """The stub requires a torch that no index has, as the real image's own builds do."""
         shutil.rmtree(self.packages / "vllm-0.dist-info", ignore_errors=True)
         (record := self.packages / "vllm-0.dist-info").mkdir()
         (record / "METADATA").write_text(f"Name: vllm\nVersion: {release}\nRequires-Dist: torch==0+image\n")

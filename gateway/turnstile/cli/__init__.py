@@ -11,11 +11,11 @@ from turnstile.cli import audit, chat, check, inspect, serve, store
 from turnstile.cli.errors import Failure, sentence
 from turnstile.errors import StartError
 
-# Typer does not export this class, and only its older releases take it from click.
+# Typer does not export its `UsageError`, and only in its older releases is that click's class.
 _UsageError: Any = typer.BadParameter.__base__
 
 
-class _PassingOn(TyperCommand):
+class _ServeCommand(TyperCommand):
     """Leaves `--help=all` and its like to vLLM. Typer would refuse a value for its own `--help`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -24,7 +24,7 @@ class _PassingOn(TyperCommand):
 
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(cls=_PassingOn, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+app.command(cls=_ServeCommand, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
     serve.serve
 )
 app.command()(inspect.inspect)
@@ -35,7 +35,7 @@ app.add_typer(store.app, name="store")
 
 
 def _show_versions(asked: bool) -> None:
-    """From the packages' metadata, because importing vLLM takes seconds."""
+    """The versions come from the packages' metadata, because importing vLLM takes seconds."""
     if not asked:
         return
     from importlib.metadata import PackageNotFoundError, version
@@ -65,7 +65,7 @@ def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="turnstile", standalone_mode=False))
     except _UsageError as error:
-        # Typer quotes a word that it has no place for, and a store's URL may hold a password.
+        # Typer's message quotes any unexpected argument, which may be a store's URL with a password in it.
         message = re.sub(r"://.*[@?][^\s)]*", "://...", error.format_message())
         print(f"turnstile: {sentence(message)}", file=sys.stderr)
         sys.exit(2)

@@ -12,7 +12,7 @@ class Refused(Failure):
         super().__init__(message)
         self.status = status
         self.reason = reason
-        """The server's own words. They may repeat a secret, so they are for matching and not for showing."""
+        """The server's own message. It may contain a secret, so match against it but never print it."""
 
 
 def sentence(message: object) -> str:

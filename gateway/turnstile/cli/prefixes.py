@@ -1,4 +1,4 @@
-"""How far prompts agree."""
+"""How many token ids several prompts have in common, at their start or at their end."""
 
 from collections.abc import Sequence
 from itertools import takewhile

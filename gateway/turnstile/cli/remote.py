@@ -38,7 +38,7 @@ class Address:
             raise Failure("The API key holds a character that cannot go in a header.")
         sent = httpx.Headers({"Authorization": f"Bearer {key}"} if key else {})
         for header in headers:
-            if not (parts := _HEADER.fullmatch(header.strip())):  # It is not quoted, as it may be a secret.
+            if not (parts := _HEADER.fullmatch(header.strip())):  # Not echoed, since it may be a secret.
                 raise Failure("A --header has to be 'Name: value', in printable ASCII.")
             sent[parts[1]] = parts[2].strip()
         return cls(base, sent)
@@ -75,6 +75,7 @@ class Address:
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
+        """Turns httpx's errors into a `Failure` that names the server."""
         try:
             yield
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
@@ -87,7 +88,7 @@ class Address:
         try:
             return dict(response.json())
         except (TypeError, ValueError):
-            raise self.stranger() from None
+            raise self.not_vllm() from None
 
     def check(self, response: httpx.Response) -> None:
         if response.is_success:
@@ -103,11 +104,11 @@ class Address:
             reason = response.reason_phrase
         raise Refused(f"The server answered {status}: {self.quote(reason)}", status, str(reason))
 
-    def stranger(self) -> Failure:
+    def not_vllm(self) -> Failure:
         return Failure(f"The server at {self.url} does not answer as vLLM does.")
 
     def quote(self, message: object) -> str:
-        """A server's words, without the key or any other header of ours, which some gateways repeat."""
+        """A server's message, made safe to print. Some gateways echo our headers, so those are masked."""
         text = printable(sentence(message))
         for value in self.headers.values():
             if secret := value.removeprefix("Bearer "):
@@ -123,13 +124,16 @@ def _base(url: str) -> httpx.URL:
             return base
     except (httpx.InvalidURL, UnicodeError):
         pass
-    # A password stands before an @, and a key may stand in a query.
+    # Hide what comes before an @, which may be a password, and the query, which may hold a key.
     shown = re.sub(r"\?.*", "?...", re.sub(r"(?s)^(\w+://)?.*@", r"\1...@", url), flags=re.DOTALL)
     raise Failure(f"{shown!r} is not a server's URL, such as http://127.0.0.1:8000.")
 
 
 class Events:
-    """Finds the events in a stream. httpx's own lines also break at U+2028, which JSON leaves unescaped."""
+    """Parses a stream of server-sent events.
+
+    httpx's `iter_lines` will not do: it also splits lines at U+2028, which JSON leaves unescaped.
+    """
 
     def __init__(self) -> None:
         self._unread = b""
@@ -140,7 +144,7 @@ class Events:
 
 
 def choose_model(models: Sequence[Mapping[str, Any]], name: str | None) -> str:
-    """`name` if it is served, and without one the first that is."""
+    """`name`, which has to be a served model. Without a name, the first served model."""
     served: list[str] = [model["id"] for model in models]
     if name is not None and name not in served:
         raise Failure(f"The server has no model {name}, only {', '.join(served)}.")
@@ -148,6 +152,8 @@ def choose_model(models: Sequence[Mapping[str, Any]], name: str | None) -> str:
 
 
 class Remote:
+    """Makes blocking calls to a server."""
+
     def __init__(self, http: httpx.Client, address: Address | None = None) -> None:
         self._http = http
         self._address = address or Address(http.base_url, httpx.Headers())

@@ -1,4 +1,4 @@
-"""`turnstile serve`: become `vllm serve`, with the plugin on."""
+"""`turnstile serve`: replace this process by `vllm serve`, with the plugin on."""
 
 import os
 import sys
@@ -11,10 +11,10 @@ from turnstile.launch import PLUGIN, check_environment
 
 
 def serve(context: typer.Context) -> None:
-    """Serve a model: turnstile serve MODEL, then any flag of vllm serve.
+    """Serve a model with vLLM, with Turnstile switched on.
 
-    Settings come from TURNSTILE_* variables, or from a YAML file named by TURNSTILE_CONFIG.
-    For vLLM's flags, run turnstile serve --help=all.
+    Run it as turnstile serve MODEL, followed by any flags of vllm serve; --help=all lists those.
+    Turnstile's own settings come from TURNSTILE_* variables, or from a YAML file named by TURNSTILE_CONFIG.
     """
     from turnstile import settings
 
@@ -26,7 +26,11 @@ def serve(context: typer.Context) -> None:
 
 
 def plugins(environment: Mapping[str, str]) -> str:
-    """Setting VLLM_PLUGINS switches off every plugin not named, so name those that would have loaded."""
+    """The value for VLLM_PLUGINS.
+
+    Setting that variable switches off every plugin that it does not name. So besides Turnstile, the value
+    names the plugins that would have loaded without us.
+    """
     if "VLLM_PLUGINS" in environment:
         names = environment["VLLM_PLUGINS"].split(",")
     else:

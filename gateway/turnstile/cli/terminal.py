@@ -1,4 +1,4 @@
-"""Showing progress, and printing text that a model, a checkpoint or a server wrote."""
+"""What the commands share for printing: tables, progress bars, counts, and text that is not ours."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,12 +13,12 @@ _CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) 
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Markup is off, because `[INST]` and `[/INST]` are a model's words here."""
+    """Rich's markup is off, because it would take a model's `[INST]` and `[/INST]` for its own tags."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def table(*headings: str) -> Table:
-    """Too narrow a terminal folds a cell, since half a token would mislead."""
+    """On a narrow terminal a cell wraps. By default it would be truncated, and half a token misleads."""
     made = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headings))
     for heading in headings:
         made.add_column(heading, overflow="fold")
@@ -31,7 +31,7 @@ def shows_progress() -> bool:
 
 @contextmanager
 def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error. Gives a function to call with each number of steps that is done."""
+    """A progress bar on standard error. Gives a function that advances it by some number of steps."""
     with Progress(
         label,
         BarColumn(),
@@ -47,10 +47,14 @@ def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
 
 
 def write(console: Console, text: str, style: str) -> None:
-    """A piece of a stream. Rich's own printing would turn its tabs into spaces."""
+    """Print a piece of a streamed reply. Rich's ordinary printing would turn its tabs into spaces."""
     console.print(Segments([Segment(printable(text), console.get_style(style))]), end="", crop=False)
 
 
 def printable(text: str) -> str:
-    """Without the characters that a terminal would obey."""
+    """`text` without the control characters that a terminal would obey."""
     return text.translate(_CONTROLS)
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"

@@ -1,7 +1,7 @@
 """`turnstile check`: try stopping, aborting and remembering on a running server, with its real model.
 
-Two rules hold for every check. It passes only on evidence, and it fails only on evidence that no model,
-load or speed could explain. Whatever lies between is *not seen*.
+A check passes only if it has observed the right behaviour. It fails only if it has observed something that
+the model's quirks, the server's load or its speed could not explain. In any other case it is *not seen*.
 """
 
 from pathlib import Path
@@ -13,7 +13,10 @@ from turnstile.cli.options import DEFAULT_URL, ApiKey, AsJson, ModelName, Url
 
 
 def _with_values(headers: list[str] | None) -> list[str] | None:
-    """A shell splits a header that has no quotes, and its value would be shown as a stray argument."""
+    """Refuse a header that the shell has split for lack of quotes.
+
+    Otherwise its value, which may be a secret, would be printed in an error about an unexpected argument.
+    """
     if not all(header.partition(":")[2].strip() for header in headers or ()):
         raise typer.BadParameter("It has to be 'Name: value', in quotes.")
     return headers
@@ -28,7 +31,7 @@ def check(
         typer.Option(
             metavar="'NAME: VALUE'",
             callback=_with_values,
-            help="Sent with every request; may be given several times.",
+            help="A header to send with every request; may be repeated.",
         ),
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Accept any TLS certificate.")] = False,
@@ -47,9 +50,10 @@ def check(
 ) -> None:
     """Verify stops, aborts and history on a running server.
 
-    Checks that a stop cuts a reply exactly, that the turn ends, that a stream is not buffered, that a
-    hang-up and a cancel free the engine, and that a stored turn equals a resent one and hits the prefix
-    cache. The status is 1 if any of them fails. What it stores is deleted.
+    Checks that a reply ends exactly at a stop, that the model ends its turn, that a stream is not buffered,
+    and that a hang-up and a cancel free the engine. It also checks that a stored conversation gives the same
+    prompt as resending its messages, and hits the prefix cache. It deletes what it has stored, and exits
+    with status 1 if any check fails.
     """
     import asyncio
 

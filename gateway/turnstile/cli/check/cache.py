@@ -1,20 +1,23 @@
 """Does a stored conversation's next turn hit the prefix cache?
 
 A miss has innocent causes: no prefix caching, a block that is larger than the prompt, or another replica.
-So beside the conversation runs a control, which is one prompt sent again and again. Only if that always
-hits, and the conversation never does, is the conversation at fault.
+So the check also runs a control, which is one prompt sent again and again. It fails only if the control
+always hits the cache and the conversation never does.
 """
 
 import random
 from time import monotonic
 
 from turnstile.cli.check.gauges import read_gauges
-from turnstile.cli.check.results import Result, failed, not_seen, passed
+from turnstile.cli.check.results import CheckResult, failed, not_seen, passed
 from turnstile.cli.check.subject import Subject
 
 _WORDS = "time year day way man world life hand part place week case point home water room night book".split()  # noqa: SIM905
 _SHORT, _LONG = 128, 4500
-"""In words, which are a token each in most vocabularies. Hybrid models have blocks of about 2,000 tokens."""
+"""Prompt lengths in `_WORDS`, which are a token each in most vocabularies.
+
+The long one is for hybrid models, whose cache has blocks of about 2,000 tokens.
+"""
 _TURNS = 5
 _TURN_TOKENS = 24
 _ONE_REPLICA = (
@@ -23,7 +26,7 @@ _ONE_REPLICA = (
 )
 
 
-async def stored_hits_cache(subject: Subject) -> Result:
+async def stored_hits_cache(subject: Subject) -> CheckResult:
     cache = gauges.cache if (gauges := await read_gauges(subject)) else {}
     if cache.get("enable_prefix_caching") == "False":
         return not_seen("The server has prefix caching off.", "Start it with --enable-prefix-caching.")
@@ -47,8 +50,8 @@ async def stored_hits_cache(subject: Subject) -> Result:
     )
 
 
-async def _converse(subject: Subject, words: int) -> tuple[Result | None, int]:
-    """Also gives the length of the first prompt."""
+async def _converse(subject: Subject, words: int) -> tuple[CheckResult | None, int]:
+    """Gives the result, or None if the control missed too, and the length of the first prompt."""
     conversation, control = await subject.client.new_conversation(), _noise(words)
     _, length = await _respond(subject, _noise(words), conversation)
     control_hits = 0
@@ -70,12 +73,12 @@ async def _converse(subject: Subject, words: int) -> tuple[Result | None, int]:
 
 
 def _noise(words: int) -> str:
-    """Different in every run, so that no earlier one has put it in the cache."""
+    """Random words, so that no earlier run has put the same prompt in the cache."""
     return " ".join(random.choices(_WORDS, k=words))
 
 
 async def _respond(subject: Subject, text: str, conversation: str | None = None) -> tuple[int, int]:
-    """The Responses API, because only there does vLLM always say how much came from its cache."""
+    """Gives the numbers of cached and of all prompt tokens. Only the Responses API always reports both."""
     body = {
         "model": subject.model,
         "input": text,

@@ -12,27 +12,27 @@ from uuid import uuid4
 
 import httpx
 
-from turnstile.cli.check.replies import Reply
+from turnstile.cli.check.replies import SeenReply
 from turnstile.cli.errors import Failure, Refused
 from turnstile.cli.remote import Address, Events
 
 _CONVERSATIONS = "/v1/conversations"
 _REPLICAS = 16
-"""How many calls it takes to reach every replica or API process, as far as we try to."""
+"""How many calls to send at once, in the hope that one reaches each replica or API process."""
 
 
 class Client:
-    def __init__(self, http: httpx.AsyncClient, address: Address, patience: float) -> None:
-        """`patience` is for the calls that wait in no queue."""
+    def __init__(self, http: httpx.AsyncClient, address: Address, timeout: float) -> None:
+        """`timeout` applies to the calls that do not wait in the engine's queue."""
         self._http = http
         self._address = address
-        self._patience = patience
-        self._replies: list[Reply] = []
+        self._timeout = timeout
+        self._replies: list[SeenReply] = []
         self._mark = {"turnstile_check": uuid4().hex}
         self.stored: list[str] = []
         """The conversations that have not been deleted yet."""
         self.unanswered = 0
-        """How many more the server may have made, without our learning their ids."""
+        """How many requests to create a conversation got no clear answer, and so may have created one."""
 
     async def call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
         return self._address.read(await self._send(method, path, body))
@@ -42,24 +42,24 @@ class Client:
         return response.text
 
     async def _send(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> httpx.Response:
-        # httpx's own timeouts start again at every byte.
+        # httpx's own timeouts start again at every byte, so they do not limit the whole call.
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 with self._address.reaching():
                     return await self._http.request(method, path, json=body)
         except TimeoutError:
             call = f"{method} {self._address.url}{path}"
-            raise Failure(f"No answer came to {call} within {self._patience:.0f} s.") from None
+            raise Failure(f"No answer came to {call} within {self._timeout:.0f} s.") from None
 
     async def respond(self, body: Mapping[str, Any]) -> dict[str, Any]:
         with self._address.reaching():
             return self._address.read(await self._http.post("/v1/responses", json=body))
 
-    def chat(self, body: Mapping[str, Any]) -> Reply:
-        self._replies.append(reply := Reply(partial(self._read, body)))
+    def chat(self, body: Mapping[str, Any]) -> SeenReply:
+        self._replies.append(reply := SeenReply(partial(self._read, body)))
         return reply
 
-    async def _read(self, body: Mapping[str, Any], reply: Reply) -> None:
+    async def _read(self, body: Mapping[str, Any], reply: SeenReply) -> None:
         address, events, headers = self._address, Events(), {"X-Request-Id": reply.request_id}
         with address.reaching():
             async with self._http.stream(
@@ -77,8 +77,8 @@ class Client:
         if reply.finish_reason is None:
             raise Failure("The connection was closed before the reply had ended.")
 
-    async def cancel(self, reply: Reply) -> bool:
-        """Whether the server had the request. Raises `Refused` if something else than Turnstile answers."""
+    async def cancel(self, reply: SeenReply) -> bool:
+        """Whether the server had the request. Raises `Refused` if anything but Turnstile answers."""
         try:
             await self.call("POST", f"/v1/requests/{quote(reply.name, safe='')}/cancel")
         except Refused as refusal:
@@ -87,7 +87,7 @@ class Client:
             raise
         return True
 
-    async def cancel_anywhere(self, reply: Reply) -> bool:
+    async def cancel_anywhere(self, reply: SeenReply) -> bool:
         """Without a shared store a cancel stays in one process, so send many, each on its own connection."""
         answers = await asyncio.gather(
             *(self.cancel(reply) for _ in range(_REPLICAS)), return_exceptions=True
@@ -109,7 +109,7 @@ class Client:
         return self.stored[-1]
 
     async def end_replies(self) -> None:
-        """A hang-up is not enough, because a proxy may hide it."""
+        """Hang up on every reply. A proxy may hide that, so also cancel those that may still be running."""
         replies, self._replies = self._replies, []
         await asyncio.gather(*(reply.hang_up() for reply in replies))
         await asyncio.gather(
@@ -117,7 +117,7 @@ class Client:
         )
 
     async def delete_conversations(self) -> int:
-        """Returns how many went. Those that stay are still in `stored`."""
+        """Returns how many were deleted. The others remain in `stored`."""
         if self.unanswered:
             with suppress(Failure, LookupError, TypeError):
                 newest = (await self.call("GET", f"{_CONVERSATIONS}?limit=100"))["data"]
@@ -126,7 +126,7 @@ class Client:
         return sum(await asyncio.gather(*map(self._delete, self.stored)))
 
     async def _delete(self, conversation: str) -> bool:
-        # Where replicas share no store, only the one that made it can delete it.
+        # If the replicas share no store, only the replica that made a conversation can delete it.
         for tries in (1, _REPLICAS):
             calls = [self.call("DELETE", f"{_CONVERSATIONS}/{conversation}") for _ in range(tries)]
             if any(isinstance(one, dict) for one in await asyncio.gather(*calls, return_exceptions=True)):

@@ -1,7 +1,7 @@
 """Does the model's turn end?
 
-A reply that only runs out of tokens proves nothing, since the model may be thinking or wordy. The fault is
-a model that wrote the end of its turn, and was made to go on.
+A reply that only runs out of tokens proves nothing, since the model may be thinking or wordy. The check
+fails if the model wrote its end of turn and the reply went on, or if the client was shown that marker.
 """
 
 from collections.abc import AsyncIterator
@@ -9,12 +9,11 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-from turnstile.cli.check.replies import Reply
+from turnstile.cli.check.replies import SeenReply
 from turnstile.cli.check.results import (
-    FIND_THE_CULPRIT,
     START_TURNSTILE,
-    Result,
-    counted,
+    TRY_WITHOUT_PROXY,
+    CheckResult,
     failed,
     not_seen,
     passed,
@@ -23,18 +22,20 @@ from turnstile.cli.check.results import (
 from turnstile.cli.check.subject import Subject, assistant, user
 from turnstile.cli.errors import Refused
 from turnstile.cli.prefixes import shared_end
+from turnstile.cli.terminal import counted
 from turnstile.history.profile import SETTINGS
 
 _QUESTION = user("What is the capital of France? Answer in one short sentence.")
 _TOKENS = 1024
-# Mistral's tokenizer refuses the first, and gpt-oss reads only the effort.
+# Ways to ask a model to think less. Mistral's tokenizer refuses the first, and gpt-oss reads only
+# `reasoning_effort`.
 _BREVITIES: tuple[dict[str, Any], ...] = (
     {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}, "reasoning_effort": "low"},
     {"reasoning_effort": "none"},
 )
 
 
-async def turn_ends(subject: Subject) -> Result:
+async def turn_ends(subject: Subject) -> CheckResult:
     markers = {one["id"]: one["text"] for one in (subject.profile or {}).get("end_of_turn", ())}
     replies = []
     async for reply, was_given in _replies(subject):
@@ -44,7 +45,7 @@ async def turn_ends(subject: Subject) -> Result:
             subject.thinking = 2 * reply.tokens if reply.thought else 0
             marker = markers.get(reply.ids[-1]) if reply.ids else None
             if marker and reply.answer.endswith(marker):
-                return failed(f"The reply shows its end of turn: {quoted(reply.answer)}.", FIND_THE_CULPRIT)
+                return failed(f"The reply shows its end of turn: {quoted(reply.answer)}.", TRY_WITHOUT_PROXY)
             where = f" at {marker}" if marker else ""
             after = "an answer that it was given" if was_given else counted(reply.tokens, "token")
             return passed(f"The model ended its turn{where}, after {after}.")
@@ -63,15 +64,19 @@ async def turn_ends(subject: Subject) -> Result:
     )
 
 
-async def _replies(subject: Subject) -> AsyncIterator[tuple[Reply, bool]]:
-    """Each is easier to finish than the one before. With it comes whether the model was given its answer."""
+async def _replies(subject: Subject) -> AsyncIterator[tuple[SeenReply, bool]]:
+    """Replies to requests that make it ever easier for the model to end its turn.
+
+    Each comes with whether the request already held the answer, so that only the end was left to write.
+    """
     yield (first := await subject.ask([_QUESTION], _TOKENS, max_time=subject.left / 3)), False
     if first.thought or "<think>" in first.answer:
         for fields in _BREVITIES:
             if reply := await _unless_refused(subject, [_QUESTION], max_time=subject.left / 2, **fields):
                 subject.brevity = fields
                 yield reply, False
-                # It did not help, and may make the parser take a thought for the answer.
+                # The caller wants another reply, so these fields did not help. Stop sending them, since
+                # they may make the parser take reasoning for the answer.
                 subject.brevity = {}
                 break
     answered = [_QUESTION, assistant("The capital of France is Paris.")]
@@ -80,7 +85,9 @@ async def _replies(subject: Subject) -> AsyncIterator[tuple[Reply, bool]]:
         yield reply, True
 
 
-async def _unless_refused(subject: Subject, messages: list[dict[str, str]], **fields: Any) -> Reply | None:
+async def _unless_refused(
+    subject: Subject, messages: list[dict[str, str]], **fields: Any
+) -> SeenReply | None:
     try:
         return await subject.ask(messages, _TOKENS, **fields)
     except Refused as refusal:
@@ -89,23 +96,28 @@ async def _unless_refused(subject: Subject, messages: list[dict[str, str]], **fi
         return None
 
 
-def _ended(subject: Subject, reply: Reply, markers: dict[int | None, str]) -> bool:
-    """Stock vLLM names the id if it is not the first EOS, and so does a default stop that is the marker."""
+def _ended(subject: Subject, reply: SeenReply, markers: dict[int | None, str]) -> bool:
+    """Whether the model ended its turn.
+
+    `stop_reason` is usually None then. It is a token's id if stock vLLM stopped at an EOS other than the
+    first, or if one of the server's default stops is the end of turn itself.
+    """
     reason = reply.stop_reason
     is_marker = isinstance(reason, int) and (reason in markers or subject.profile is None)
     return reply.finish_reason == "stop" and (reason is None or is_marker)
 
 
-async def _overrun(subject: Subject, reply: Reply, markers: dict[int | None, str]) -> Result | None:
+async def _overrun(subject: Subject, reply: SeenReply, markers: dict[int | None, str]) -> CheckResult | None:
+    """A failure if the reply went on past the model's end of turn."""
     for token in reply.ids[:-1]:
         if token in markers:
-            return failed(f"The model wrote {markers[token]}, and the reply went on.", FIND_THE_CULPRIT)
+            return failed(f"The model wrote {markers[token]}, and the reply went on.", TRY_WITHOUT_PROXY)
     if subject.profile is None:
         advice = f"The checkpoint names the wrong EOS, which Turnstile corrects. {START_TURNSTILE}"
     elif any(SETTINGS in marker["sources"] for marker in subject.profile["end_of_turn"]):
         advice = "Correct or remove the setting profile.end_of_turn; turnstile inspect shows the template's."
     else:
-        return None  # Then the markers are the template's.
+        return None  # `markers` came from the template, so the loop above has looked for its closer.
     if (hidden := _hidden_in_answer(reply)) and (closer := await _closer(subject)) in hidden:
         return failed(
             f"The model wrote token {closer}, with which its template ends a reply, and the reply went on.",
@@ -114,7 +126,7 @@ async def _overrun(subject: Subject, reply: Reply, markers: dict[int | None, str
     return None
 
 
-def _hidden_in_answer(reply: Reply) -> set[int]:
+def _hidden_in_answer(reply: SeenReply) -> set[int]:
     """The tokens that showed no text, though some of the answer came both before and after them."""
     shown = [place for place, piece in enumerate(reply.pieces) if piece.answer]
     inside = reply.pieces[shown[0] : shown[-1]] if shown else ()

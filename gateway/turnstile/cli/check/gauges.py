@@ -1,7 +1,8 @@
-"""What the engine itself says, in vLLM's metrics.
+"""Reading from vLLM's metrics whether the engine is still running a request.
 
-They count everybody's requests, and those of one replica only. So they are believed only while the count of
-prompt tokens grows by just what we sent, which shows that this replica has our requests and no others.
+The metrics count every client's requests, and they come from one replica only. So we trust them only while
+the count of prompt tokens grows by exactly what we sent, which shows that this replica has our requests and
+no others.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from time import monotonic
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from turnstile.cli.check.replies import Reply
+from turnstile.cli.check.replies import SeenReply
 from turnstile.cli.check.subject import Subject
 from turnstile.cli.errors import Failure
 
@@ -22,7 +23,9 @@ _CACHE = "vllm:cache_config_info"
 _POLL = 0.1
 
 
-class Engine(Enum):
+class EngineState(Enum):
+    """Whether the engine has let go of a request, or else why the metrics cannot tell."""
+
     FREED = "freed"
     HELD = "held"
     NO_METRICS = "vLLM's /metrics does not answer here"
@@ -60,7 +63,7 @@ async def read_gauges(subject: Subject) -> Gauges | None:
 
 
 async def at_rest(subject: Subject) -> Gauges | None:
-    """The gauges lag a step behind, so this waits a little for our own last request to leave them."""
+    """Read the gauges once they show no request, or after a short wait. They lag one engine step behind."""
     until = monotonic() + min(0.5 + subject.latency, subject.left / 8)
     while True:
         gauges = await read_gauges(subject)
@@ -69,25 +72,27 @@ async def at_rest(subject: Subject) -> Gauges | None:
         await asyncio.sleep(_POLL)
 
 
-async def after_abort(subject: Subject, before: Gauges | None, reply: Reply, seconds: float) -> Engine:
+async def after_abort(
+    subject: Subject, before: Gauges | None, reply: SeenReply, seconds: float
+) -> EngineState:
     """Whether the engine lets go of `reply` within that time."""
     if before is None:
-        return Engine.NO_METRICS
+        return EngineState.NO_METRICS
     if not reply.prompt:
-        return Engine.NO_PROMPT
+        return EngineState.NO_PROMPT
     if before.running:
-        return Engine.SHARED
+        return EngineState.SHARED
     expected, until = before.prompt_tokens + len(reply.prompt), monotonic() + seconds
     while True:
         await asyncio.sleep(_POLL)
         if is_last := monotonic() > until:
-            # Only a step of the engine refreshes the gauges, so make sure of one before blaming it.
+            # Only a step of the engine refreshes the gauges, so force a step before blaming the engine.
             await subject.ping()
             expected += subject.overhead
         now = await (at_rest if is_last else read_gauges)(subject)
         if now is None or now.prompt_tokens != expected or now.running > 1:
-            return Engine.SHARED
+            return EngineState.SHARED
         if not now.running:
-            return Engine.FREED
+            return EngineState.FREED
         if is_last:
-            return Engine.HELD
+            return EngineState.HELD

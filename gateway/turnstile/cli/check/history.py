@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from turnstile.cli.check.replies import Reply
+from turnstile.cli.check.replies import SeenReply
 from turnstile.cli.check.results import (
-    FIND_THE_CULPRIT,
     MORE_TIME,
     PASS_TOKEN_IDS,
-    Result,
+    TRY_WITHOUT_PROXY,
+    CheckResult,
     failed,
     not_seen,
     passed,
@@ -17,13 +17,13 @@ from turnstile.cli.check.subject import Subject, assistant, user
 from turnstile.cli.prefixes import shared_start
 from turnstile.history.policy import StopWords, Tokens
 
-# So that the history holds a reply even if the model gets to none.
+# With this opening, the history holds a reply even if the model runs out of tokens before it answers.
 _OPENING = (user("Hi"), assistant("Hello."))
 _FIRST, _SECOND = user("Name a bird."), user("And a fish?")
 _TOKENS = 8
 
 
-async def stored_equals_resent(subject: Subject) -> Result:
+async def stored_equals_resent(subject: Subject) -> CheckResult:
     conversation = await subject.client.new_conversation(*_OPENING)
     asking = {"max_time": subject.left / 2, **subject.brevity}
     reply = await subject.ask([_FIRST], _TOKENS + subject.thinking, conversation=conversation, **asking)
@@ -31,13 +31,14 @@ async def stored_equals_resent(subject: Subject) -> Result:
         raise TimeoutError
     transcript = [*_OPENING, _FIRST, *_as_seen(reply), _SECOND]
 
-    async def resend(fields: Mapping[str, Any]) -> Reply:
+    async def resend(fields: Mapping[str, Any]) -> SeenReply:
         return await subject.ask(transcript, 1, **fields)
 
     own = (subject.profile or {}).get("history", {})
     fields, policy, unseen = dict(subject.brevity), "", None
     if own.get("tokens") == Tokens.SAMPLED or own.get("stop_words") == StopWords.KEEP:
-        # A resent reply needs a note of its own, and gets the same one only if the model repeats itself.
+        # Under these policies a resent reply is rebuilt from its note. The comparison is fair only if
+        # the model gives the same reply without a conversation, and the server then finds a note of it.
         again = await subject.ask([*_OPENING, _FIRST], _TOKENS + subject.thinking, **asking)
         is_same = bool(reply.ids and reply.answer.strip()) and again.ids == reply.ids
         policy = f", under {own['stop_words']} and {own['tokens']}"
@@ -69,18 +70,18 @@ async def stored_equals_resent(subject: Subject) -> Result:
     return passed(detail, unseen, unseen and "Run the check on one API process, while it is idle.")
 
 
-def _as_seen(reply: Reply) -> list[dict[str, str]]:
-    """A reply that was cut before its answer began is left out of a history."""
+def _as_seen(reply: SeenReply) -> list[dict[str, str]]:
+    """The reply as a client would resend it. History leaves out a reply that was cut before its answer."""
     if reply.finish_reason != "stop" and not reply.answer.strip():
         return []
     return [assistant(reply.answer) | ({"reasoning": reply.thought} if reply.thought else {})]
 
 
-def _prompt(reply: Reply) -> tuple[list[int], int]:
+def _prompt(reply: SeenReply) -> tuple[list[int], int]:
     return reply.prompt, reply.usage["prompt_tokens"]
 
 
-def _differs(stored: Reply, resent: Reply, *, is_steady: bool) -> Result:
+def _differs(stored: SeenReply, resent: SeenReply, *, is_steady: bool) -> CheckResult:
     if not is_steady:
         return not_seen(
             "The same messages gave another prompt each time.",
@@ -88,4 +89,4 @@ def _differs(stored: Reply, resent: Reply, *, is_steady: bool) -> Result:
         )
     lengths = f"{stored.usage['prompt_tokens']:,} tokens stored and {resent.usage['prompt_tokens']:,} resent"
     where = f", and they part after {shared_start(stored.prompt, resent.prompt):,}" if stored.prompt else ""
-    return failed(f"The next prompt has {lengths}{where}.", FIND_THE_CULPRIT)
+    return failed(f"The next prompt has {lengths}{where}.", TRY_WITHOUT_PROXY)

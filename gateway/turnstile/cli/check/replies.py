@@ -12,7 +12,7 @@ from turnstile.cli.errors import Refused
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class _Piece:
     """One event of a stream, or all of an unstreamed reply. The server may put several tokens in one."""
 
     at: float
@@ -21,15 +21,19 @@ class Piece:
     answer: str
 
 
-class Reply:
-    """`read` sends the request and fills this in. It runs beside the check, which may do other things."""
+class SeenReply:
+    """A reply as the client has seen it so far.
 
-    def __init__(self, read: Callable[["Reply"], Awaitable[None]]) -> None:
+    `read` sends the request and fills this object in. It runs as a task, so that the check can meanwhile
+    cancel the request or hang up.
+    """
+
+    def __init__(self, read: Callable[["SeenReply"], Awaitable[None]]) -> None:
         self.request_id = f"turnstile-check-{uuid4().hex}"
         self.name = self.request_id
-        """What to cancel it by: its own id once that is known, because a proxy may replace X-Request-Id."""
+        """The id to cancel by. A proxy may replace X-Request-Id, so this becomes the reply's own id."""
         self.sent_at = monotonic()
-        self.pieces: list[Piece] = []
+        self.pieces: list[_Piece] = []
         self.prompt: list[int] = []
         self.usage: Mapping[str, Any] = {}
         self.finish_reason: str | None = None
@@ -53,10 +57,10 @@ class Reply:
         for choice in event["choices"]:
             said = choice.get("message") or choice.get("delta") or {}
             thought = said.get("reasoning") or said.get("reasoning_content") or ""
-            piece = Piece(at, choice.get("token_ids") or [], thought, said.get("content") or "")
+            piece = _Piece(at, choice.get("token_ids") or [], thought, said.get("content") or "")
             if reason := choice.get("finish_reason"):
                 self.finish_reason, self.stop_reason, self.is_over = reason, choice.get("stop_reason"), True
-            # The event that names the role holds nothing else, but vLLM sends it only with the first token.
+            # Even the event that only names the role counts, because vLLM sends it with the first token.
             self.pieces.append(piece)
             self._begun.set()
 

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from rich.text import Text
 
 from turnstile.cli import terminal
-from turnstile.cli.check.results import Outcome, Report
+from turnstile.cli.check.results import CheckOutcome, Report
 
-_STYLES = {Outcome.PASSED: "green", Outcome.FAILED: "bold red", Outcome.NOT_SEEN: "yellow"}
+_STYLES = {CheckOutcome.PASSED: "green", CheckOutcome.FAILED: "bold red", CheckOutcome.NOT_SEEN: "yellow"}
 
 
 def show(report: Report) -> None:
@@ -20,7 +20,7 @@ def show(report: Report) -> None:
     for name, result in report.results.items():
         table.add_row(name, Text(result.outcome, _STYLES[result.outcome]), terminal.printable(result.detail))
         if note := " ".join(filter(None, (result.unseen, result.advice))):
-            heading = "What to do" if result.outcome is Outcome.FAILED else "To see more"
+            heading = "What to do" if result.outcome is CheckOutcome.FAILED else "To see more"
             notes[heading].setdefault(note, []).append(name)
 
     console = terminal.console()
@@ -32,7 +32,7 @@ def show(report: Report) -> None:
         for note, names in names_by_note.items():
             console.print(f"- {', '.join(names)}: {note}", soft_wrap=True)
     counts = Counter(result.outcome for result in report.results.values())
-    totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in Outcome if counts[outcome])
+    totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in CheckOutcome if counts[outcome])
     console.print(f"\n{totals}, in {report.seconds:.0f} s.")
 
 

@@ -19,36 +19,37 @@ from turnstile.cli.check.client import Client
 from turnstile.cli.check.ending import turn_ends
 from turnstile.cli.check.history import stored_equals_resent
 from turnstile.cli.check.results import (
-    FIND_THE_CULPRIT,
     MORE_TIME,
     START_TURNSTILE,
-    Outcome,
+    TRY_WITHOUT_PROXY,
+    CheckOutcome,
+    CheckResult,
     Report,
-    Result,
-    counted,
     failed,
     not_seen,
     passed,
 )
-from turnstile.cli.check.stops import stop_cuts
+from turnstile.cli.check.stops import stop_is_exact
 from turnstile.cli.check.streaming import stream_flows
 from turnstile.cli.check.subject import Subject
 from turnstile.cli.errors import Failure, Refused
 from turnstile.cli.remote import Address, choose_model
+from turnstile.cli.terminal import counted
 
-_Check = Callable[[Subject], Awaitable[Result]]
+_Check = Callable[[Subject], Awaitable[CheckResult]]
 
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
-"""What reading an answer raises, if it has another shape than vLLM's."""
+"""What our code raises when it reads an answer that does not have the shape of vLLM's."""
 _USUAL_CONTEXT = 2048
 _CLEANUP_SECONDS = 10
-# uvicorn closes an idle connection after 5 s, as httpx does, and a request sent just then would be lost.
+# uvicorn closes an idle connection after 5 s, and by default httpx reuses one for just as long. A request
+# sent at that moment would be lost, so we let go of a connection sooner.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
 _READ_THE_LOG = "Look for the cause in the log of the server, and of any proxy before it."
 
 
 def _needing_a_store(check: _Check) -> _Check:
-    async def guarded(subject: Subject) -> Result:
+    async def guarded(subject: Subject) -> CheckResult:
         if not subject.has_store:
             return not_seen("The server has no store.", "Set TURNSTILE_STORE, if you want stored turns.")
         try:
@@ -69,8 +70,8 @@ def _needing_a_store(check: _Check) -> _Check:
 # The end of turn goes first, because it finds out whether the model thinks, and how fast it is.
 _CHECKS: dict[str, _Check] = {
     "end of turn": turn_ends,
-    "stop": partial(stop_cuts, stream=False),
-    "streamed stop": partial(stop_cuts, stream=True),
+    "stop": partial(stop_is_exact, stream=False),
+    "streamed stop": partial(stop_is_exact, stream=True),
     "stream": stream_flows,
     "cancel": cancel_frees,
     "hang-up": hang_up_frees,
@@ -81,9 +82,9 @@ _CHECKS: dict[str, _Check] = {
 
 async def run(address: Address, model: str | None, seconds: float, tls: ssl.SSLContext) -> Report:
     """Raises `Failure` if there is no server, key or model to check with."""
-    began, results = monotonic(), dict[str, Result]()
+    began, results = monotonic(), dict[str, CheckResult]()
     async with address.client(httpx.AsyncClient, tls, timeout=None, limits=_LIMITS) as http:
-        client = Client(http, address, patience=max(seconds / 6, 2))
+        client = Client(http, address, timeout=max(seconds / 6, 2))
         subject = Subject(client, model or "", _USUAL_CONTEXT)
         checking = asyncio.create_task(_check_all(subject, address, seconds, results))
         signals: list[int] = []
@@ -105,17 +106,19 @@ async def run(address: Address, model: str | None, seconds: float, tls: ssl.SSLC
     return Report(address.url, subject.model, results, monotonic() - began, next(iter(signals), None))
 
 
-async def _check_all(subject: Subject, address: Address, seconds: float, results: dict[str, Result]) -> None:
+async def _check_all(
+    subject: Subject, address: Address, seconds: float, results: dict[str, CheckResult]
+) -> None:
     end = monotonic() + 0.95 * seconds
     with terminal.progress("Checking", 1 + len(_CHECKS)) as advance:
         try:
             await _find_model(subject, address)
         except _MALFORMED:
-            raise address.stranger() from None
+            raise address.not_vllm() from None
         results["server"] = await _within(subject, seconds / 2, _greet) or _silent(seconds / 2)
         if not subject.overhead:
-            # Whatever the cause, nothing can be checked, and that must not count as a success.
-            results["server"] = replace(results["server"], outcome=Outcome.FAILED)
+            # The server made no token. Then nothing can be checked, which must not count as a success.
+            results["server"] = replace(results["server"], outcome=CheckOutcome.FAILED)
             return
         for place, (name, check) in enumerate(_CHECKS.items()):
             advance(1)
@@ -125,16 +128,16 @@ async def _check_all(subject: Subject, address: Address, seconds: float, results
             result = await _within(subject, share, check)
             results[name] = result or not_seen(f"It did not finish within {max(share, 0):.0f} s.", MORE_TIME)
             await _within(subject, min(end - monotonic(), _CLEANUP_SECONDS), _end_replies)
-            patience = max(seconds / 4, 3 * subject.latency)
-            # A check that saw nothing must not hide an engine that has stopped.
-            is_unclear = results[name].outcome is Outcome.NOT_SEEN and monotonic() + patience < end
-            if is_unclear and not await _within(subject, patience, _ping):
-                results[name] = _silent(patience)
+            timeout = max(seconds / 4, 3 * subject.latency)
+            # A check may have seen nothing because the engine has stopped, and that is a failure.
+            is_unclear = results[name].outcome is CheckOutcome.NOT_SEEN and monotonic() + timeout < end
+            if is_unclear and not await _within(subject, timeout, _ping):
+                results[name] = _silent(timeout)
                 return
 
 
-async def _within(subject: Subject, seconds: float, check: _Check) -> Result | None:
-    """None if the time runs out."""
+async def _within(subject: Subject, seconds: float, check: _Check) -> CheckResult | None:
+    """Run a check, and turn any error into its result. None if the time runs out."""
     if seconds <= 0:
         return None
     subject.deadline = monotonic() + seconds
@@ -153,7 +156,7 @@ async def _within(subject: Subject, seconds: float, check: _Check) -> Result | N
         return failed(str(failure), _READ_THE_LOG)
     except _MALFORMED as error:
         return failed(
-            f"An answer does not have the shape of vLLM's ({type(error).__name__}).", FIND_THE_CULPRIT
+            f"An answer does not have the shape of vLLM's ({type(error).__name__}).", TRY_WITHOUT_PROXY
         )
 
 
@@ -173,15 +176,15 @@ async def _find_model(subject: Subject, address: Address) -> None:
     subject.context = int(contexts[subject.model] or next(filter(None, contexts.values()), _USUAL_CONTEXT))
 
 
-async def _greet(subject: Subject) -> Result:
+async def _greet(subject: Subject) -> CheckResult:
     try:
         subject.profile = await subject.client.call("GET", "/v1/turnstile/profile")
     except Refused as refusal:
-        if refusal.status >= HTTPStatus.TOO_MANY_REQUESTS:  # These do not say that Turnstile is missing.
+        if refusal.status >= HTTPStatus.TOO_MANY_REQUESTS:  # Overload or an error, not a missing route.
             raise
     try:
         await subject.client.call("GET", "/v1/conversations?limit=1")
-    except Failure as failure:  # Any other cause is for the checks that store to report.
+    except Failure as failure:  # The checks that use the store will report any other cause.
         subject.has_store = not (isinstance(failure, Refused) and "needs a store" in failure.reason)
     await subject.ping()
     if subject.profile is None:
@@ -189,24 +192,24 @@ async def _greet(subject: Subject) -> Result:
     return passed(f"Turnstile answers, and a first token takes {subject.latency:.2f} s.")
 
 
-async def _ping(subject: Subject) -> Result:
+async def _ping(subject: Subject) -> CheckResult:
     await subject.ping()
     return passed("")
 
 
-async def _end_replies(subject: Subject) -> Result:
+async def _end_replies(subject: Subject) -> CheckResult:
     await subject.client.end_replies()
     return passed("")
 
 
-def _silent(seconds: float) -> Result:
+def _silent(seconds: float) -> CheckResult:
     return failed(
         f"The server did not make one token in {seconds:.0f} s.",
         "See GET /ready and the server's log. If its queue is that long, give a larger --timeout.",
     )
 
 
-async def _clean_up(client: Client) -> Result:
+async def _clean_up(client: Client) -> CheckResult:
     deleted = 0
     with suppress(TimeoutError):
         async with asyncio.timeout(_CLEANUP_SECONDS):

@@ -1,20 +1,20 @@
-"""Does a stop cut a reply exactly?
+"""Does a reply end exactly at a stop?
 
-No model can be trusted to say what it is told to. So the stop is taken from what the model did say, and
-the question is asked again. A model need not repeat itself either, even at temperature 0, but its token ids
-show whether it has.
+No model can be trusted to say what it is told to. So the check first asks with no stop, takes a stop from
+that reply's text, and then asks again with the stop. A model need not repeat itself, even at temperature 0,
+but its token ids show whether it has.
 """
 
 import re
 from dataclasses import dataclass
 from itertools import accumulate
 
-from turnstile.cli.check.replies import Reply
+from turnstile.cli.check.replies import SeenReply
 from turnstile.cli.check.results import (
-    FIND_THE_CULPRIT,
     PASS_TOKEN_IDS,
     START_TURNSTILE,
-    Result,
+    TRY_WITHOUT_PROXY,
+    CheckResult,
     failed,
     not_seen,
     passed,
@@ -29,35 +29,41 @@ _QUESTIONS = (
     "Repeat this sentence: Every morning the baker opens her shop at six.",
 )
 _TOKENS = 12
+# What a stop may look like, best first.
 _SHAPES = (
     # From inside one word to inside the next, which is where matching by tokens goes wrong.
     re.compile(r"(?<=\w\w)(?=(\w{1,3},? \w{2,3})\w)"),
-    # Brackets are left out because they may belong to a marker, which a stop cannot enter.
+    # Any three characters. Brackets are left out because they may belong to a marker, and a stop does not
+    # match inside a marker.
     re.compile(r"(?<=[^\s<\[|/])(?=([^<>\[\]|\ufffd]{2}[^\s<>\[\]|\ufffd]).)", re.DOTALL),
 )
 
 
 @dataclass(frozen=True, slots=True)
-class _Cut:
+class _Target:
+    """A stop that was taken from a reply, and what the same reply should be when it ends at that stop."""
+
     stop: str
     before: str
+    """The text before the stop."""
     ids: list[int]
-    """Those of the uncut reply, up to the event that completed the stop."""
+    """The reply's token ids, up to the event that completed the stop."""
     in_thought: bool
 
 
-async def stop_cuts(subject: Subject, *, stream: bool) -> Result:
+async def stop_is_exact(subject: Subject, *, stream: bool) -> CheckResult:
     tried, has_ids = 0, True
     for question in _QUESTIONS:
-        uncut = await subject.ask(
+        whole = await subject.ask(
             [user(question)], _TOKENS + subject.thinking, max_time=subject.left / 3, **subject.brevity
         )
-        # The longer the way to the stop, the likelier a model is to stray. A thought's start is nearest.
-        cuts = [cut for in_thought in (False, True) if (cut := _choose(uncut, in_thought))]
-        if cuts:
-            if result := await _try(subject, question, cuts[-1 if tried else 0], stream):
+        # The later the stop, the likelier the model is to say something else before it. So the first try
+        # uses a stop in the answer, and later tries use one in the reasoning, which comes sooner.
+        targets = [target for in_thought in (False, True) if (target := _choose(whole, in_thought))]
+        if targets:
+            if result := await _try(subject, question, targets[-1 if tried else 0], stream):
                 return result
-            tried, has_ids = tried + 1, bool(uncut.ids)
+            tried, has_ids = tried + 1, bool(whole.ids)
     if not tried:
         return not_seen(
             "The model said too little to take a stop from.",
@@ -71,35 +77,38 @@ async def stop_cuts(subject: Subject, *, stream: bool) -> Result:
     )
 
 
-def _choose(reply: Reply, in_thought: bool) -> _Cut | None:
+def _choose(reply: SeenReply, in_thought: bool) -> _Target | None:
     texts = [piece.thought if in_thought else piece.answer for piece in reply.pieces]
     text = "".join(texts)
     for shape in _SHAPES:
         found = [match for match in shape.finditer(text) if text.index(match[1]) == match.start()]
         if found:
-            # Not the very first, so that some whole tokens lie before it.
+            # Prefer a match that has some whole tokens before it.
             match = next((one for one in found if one.start() >= 10), found[-1])
             lengths = accumulate(map(len, texts))
             last = next(place for place, length in enumerate(lengths) if length >= match.end(1))
             ids = [token for piece in reply.pieces[: last + 1] for token in piece.ids]
-            return _Cut(match[1], text[: match.start()].lstrip(), ids, in_thought)
+            return _Target(match[1], text[: match.start()].lstrip(), ids, in_thought)
     return None
 
 
-async def _try(subject: Subject, question: str, cut: _Cut, stream: bool) -> Result | None:
+async def _try(subject: Subject, question: str, target: _Target, stream: bool) -> CheckResult | None:
     """None if a reply never got to the stop."""
-    fields = {"stream": stream, "stop_in_reasoning": cut.in_thought, **subject.brevity}
-    budget = (len(cut.ids) or _TOKENS + subject.thinking) + 4
-    # Stock vLLM has strings too, so only the pattern shows that it is Turnstile which cuts.
-    for kind, field, value in (("stop", "stop", cut.stop), ("pattern", "stop_regex", re.escape(cut.stop))):
+    fields = {"stream": stream, "stop_in_reasoning": target.in_thought, **subject.brevity}
+    budget = (len(target.ids) or _TOKENS + subject.thinking) + 4
+    # Stock vLLM has stop strings too, so only the pattern shows that Turnstile is what ends the reply.
+    forms = (("stop", "stop", target.stop), ("pattern", "stop_regex", re.escape(target.stop)))
+    for kind, field, value in forms:
         reply = await subject.ask([user(question)], budget, **fields, **{field: [value]})
-        if fault := _fault(reply, cut):
-            advice = FIND_THE_CULPRIT if subject.profile else START_TURNSTILE
-            return failed(f"With the {kind} {quoted(cut.stop)}, {fault}.", advice)
-        if not _is_exact(reply, cut):
+        if fault := _fault(reply, target):
+            advice = TRY_WITHOUT_PROXY if subject.profile else START_TURNSTILE
+            return failed(f"With the {kind} {quoted(target.stop)}, {fault}.", advice)
+        if not _is_exact(reply, target):
             return None
-    detail = f"{quoted(cut.stop)} cut it after {quoted(cut.before)}, as a string and as a pattern."
-    if not cut.in_thought:
+    detail = (
+        f"{quoted(target.stop)} ended the reply after {quoted(target.before)}, as a string and as a pattern."
+    )
+    if not target.in_thought:
         return passed(detail)
     return passed(
         detail,
@@ -108,32 +117,37 @@ async def _try(subject: Subject, question: str, cut: _Cut, stream: bool) -> Resu
     )
 
 
-def _shown(reply: Reply, cut: _Cut) -> str:
-    """Parsers differ on the blank after a thought, and on whether one that was cut is reasoning at all."""
-    if not cut.in_thought:
+def _shown(reply: SeenReply, target: _Target) -> str:
+    """The reply's text, in the part that the stop was taken from.
+
+    Parsers differ on the white space after reasoning, and on whether unfinished reasoning is reported as
+    reasoning or as the answer.
+    """
+    if not target.in_thought:
         return reply.answer.lstrip()
     text = reply.thought + reply.answer
-    return cut.before if not reply.thought and text.endswith(cut.before) else text.lstrip()
+    return target.before if not reply.thought and text.endswith(target.before) else text.lstrip()
 
 
-def _is_exact(reply: Reply, cut: _Cut) -> bool:
-    return (_shown(reply, cut), reply.finish_reason, reply.stop_reason) == (cut.before, "stop", cut.stop)
+def _is_exact(reply: SeenReply, target: _Target) -> bool:
+    expected = (target.before, "stop", target.stop)
+    return (_shown(reply, target), reply.finish_reason, reply.stop_reason) == expected
 
 
-def _fault(reply: Reply, cut: _Cut) -> str | None:
-    shown, ids = _shown(reply, cut), reply.ids
-    if cut.stop in shown:
+def _fault(reply: SeenReply, target: _Target) -> str | None:
+    shown, ids = _shown(reply, target), reply.ids
+    if target.stop in shown:
         return f"the reply was {quoted(shown)}, which holds it"
     if ids and len(ids) != reply.tokens:
         return f"the reply had {len(ids)} token ids, and a usage of {reply.tokens}"
-    if not (ids and cut.ids) or any(one != other for one, other in zip(ids, cut.ids, strict=False)):
+    if not (ids and target.ids) or any(one != other for one, other in zip(ids, target.ids, strict=False)):
         return None  # The model said something else this time.
-    if len(ids) < len(cut.ids) and reply.finish_reason != "stop":
+    if len(ids) < len(target.ids) and reply.finish_reason != "stop":
         return None  # Its time ran out.
-    if shown != cut.before:
-        return f"the reply was {quoted(shown)} and not {quoted(cut.before)}"
-    if not _is_exact(reply, cut):
+    if shown != target.before:
+        return f"the reply was {quoted(shown)} and not {quoted(target.before)}"
+    if not _is_exact(reply, target):
         return f"the reply ended with {reply.ending}"
-    if len(ids) > len(cut.ids):
-        return f"the reply ran to {len(ids)} tokens, though {len(cut.ids)} complete it"
+    if len(ids) > len(target.ids):
+        return f"the reply ran to {len(ids)} tokens, though {len(target.ids)} complete it"
     return None

@@ -1,25 +1,26 @@
 """Does a stream arrive as it is made?
 
-A fast engine fills a proxy's buffer so quickly that the delay looks like jitter. So the first stream asks
-for its first token at once and all others at the end, with `stream_interval`. That token fills no buffer,
-and a proxy that has one holds it until the end, at any speed. An ordinary stream then shows a proxy that
-lets the start through and gathers the rest.
+A fast engine fills a proxy's buffer so quickly that the delay looks like jitter. So the first stream uses
+`stream_interval` to get its first token at once and all the others at the end. One token fills no buffer, so
+a buffering proxy holds it until the end, however fast the engine is. After that, an ordinary stream catches
+a proxy that lets the start through and buffers the rest.
 """
 
 from itertools import pairwise
 from math import ceil, inf
 from typing import Any
 
-from turnstile.cli.check.replies import Reply
-from turnstile.cli.check.results import Result, counted, failed, not_seen, passed
+from turnstile.cli.check.replies import SeenReply
+from turnstile.cli.check.results import CheckResult, failed, not_seen, passed
 from turnstile.cli.check.subject import Subject
+from turnstile.cli.terminal import counted
 from turnstile.stops.endings import Cause
 
 _PAUSE = 0.25
 """Longer than the jitter of a network or a busy client."""
 _INSTANT = 0.02
 _IMPOSSIBLE_PACE = 5000
-"""In tokens a second, for one reply."""
+"""In tokens a second. No engine writes one reply this fast."""
 _TRIES = 5
 _UNBUFFER = (
     "Have every proxy on the way pass text/event-stream on as it comes, uncompressed. In nginx, set "
@@ -27,7 +28,7 @@ _UNBUFFER = (
 )
 
 
-async def stream_flows(subject: Subject) -> Result:
+async def stream_flows(subject: Subject) -> CheckResult:
     tokens, was_held = max(ceil(subject.pace), 8), False
     for _ in range(_TRIES):
         reply = await _stream(subject, tokens, stream_interval=tokens)
@@ -49,7 +50,7 @@ async def stream_flows(subject: Subject) -> Result:
     )
 
 
-async def _stream(subject: Subject, tokens: int, **fields: Any) -> Reply:
+async def _stream(subject: Subject, tokens: int, **fields: Any) -> SeenReply:
     seconds = subject.latency + max(2, 8 / subject.pace)
     while True:
         # A long prompt's ids could fill a buffer.
@@ -61,7 +62,7 @@ async def _stream(subject: Subject, tokens: int, **fields: Any) -> Reply:
         seconds *= 2  # It spent its time in the queue.
 
 
-async def _in_bursts(subject: Subject, tokens: int) -> Result | None:
+async def _in_bursts(subject: Subject, tokens: int) -> CheckResult | None:
     for _ in range(2):
         reply = await _stream(subject, tokens)
         if (held := _held(reply)) <= len(reply.pieces) / 2:
@@ -69,8 +70,11 @@ async def _in_bursts(subject: Subject, tokens: int) -> Result | None:
     return failed(f"{held} of {len(reply.pieces)} events came in bursts, each after a pause.", _UNBUFFER)
 
 
-def _held(reply: Reply) -> int:
-    """After a pause of its own, the server sends what it has in one event. Several are a proxy's doing."""
+def _held(reply: SeenReply) -> int:
+    """How many events came in bursts, each right after a pause.
+
+    When the server itself has paused, it sends all that it has in one event. So a burst is a proxy's doing.
+    """
     held, resumed = 0, -inf
     for before, piece in pairwise(reply.pieces):
         if piece.at - before.at >= _PAUSE:

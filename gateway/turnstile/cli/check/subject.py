@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from turnstile.cli.check.client import Client
-from turnstile.cli.check.replies import Reply
+from turnstile.cli.check.replies import SeenReply
 from turnstile.cli.errors import Refused
 from turnstile.stops.endings import Cause
 
@@ -35,15 +35,15 @@ class Subject:
     has_store: bool = True
     has_metrics: bool = True
     deadline: float = inf
-    """Of the check that is running."""
+    """When the check that is running has to end."""
 
     # What the replies so far have shown.
     overhead: int = 0
-    """The length of the shortest prompt, which may hold a long system message of the template's."""
+    """The tokens in the shortest prompt. They are many if the template adds a long system message."""
     latency: float = 0
     """How long a reply of one token takes."""
     pace: float = 1
-    """In tokens a second. It errs low, because it includes the wait for the first."""
+    """In tokens a second. It errs low, because it includes the wait for the first token."""
     thinking: int = 0
     """How many tokens to allow for a thought before the answer."""
     brevity: Mapping[str, Any] = field(default_factory=dict)
@@ -59,8 +59,8 @@ class Subject:
         """The most tokens that a reply to a short chat can have."""
         return max(self.context - self.overhead - _QUESTION_TOKENS, 1)
 
-    def start(self, messages: Sequence[Mapping[str, str]], tokens: int, **fields: Any) -> Reply:
-        """`max_time` frees the engine even if we are killed, behind a proxy that hides that."""
+    def start(self, messages: Sequence[Mapping[str, str]], tokens: int, **fields: Any) -> SeenReply:
+        """Start a chat. Its `max_time` frees the engine even if we are killed and a proxy hides that."""
         body = {
             "model": self.model,
             "messages": messages,
@@ -79,17 +79,18 @@ class Subject:
             body | ({"stream_options": {"include_usage": True}} if body["stream"] else {})
         )
 
-    async def ask(self, messages: Sequence[Mapping[str, str]], tokens: int, **fields: Any) -> Reply:
+    async def ask(self, messages: Sequence[Mapping[str, str]], tokens: int, **fields: Any) -> SeenReply:
         reply = self.start(messages, tokens, **fields)
-        # Stock vLLM ignores `max_time`, so we keep it too.
+        # Stock vLLM ignores `max_time`, so we enforce it here too.
         if not await reply.ends(fields["max_time"] + 2 + self.latency if "max_time" in fields else None):
             await reply.hang_up()
         self.time(reply)
         return reply
 
-    def time(self, reply: Reply) -> None:
+    def time(self, reply: SeenReply) -> None:
+        """Update `latency` and `pace`."""
         if reply.pieces:
-            # The very first request may have waited for a kernel to be compiled.
+            # Keep the best values, since the very first request may have waited for a kernel to compile.
             self.latency = min(self.latency, reply.pieces[0].at - reply.sent_at)
             self.pace = max(self.pace, reply.tokens / (reply.pieces[-1].at - reply.sent_at))
 
@@ -101,8 +102,11 @@ class Subject:
                 break
         self.overhead, self.latency = int(reply.usage["prompt_tokens"]), monotonic() - reply.sent_at
 
-    async def start_long(self, tokens: int, wait: float, **fields: Any) -> Reply:
-        """A reply that neither the model nor a default stop can end. Waits that long for its first token."""
+    async def start_long(self, tokens: int, wait: float, **fields: Any) -> SeenReply:
+        """Start a reply that neither the model nor a default stop can end.
+
+        Waits up to `wait` seconds for its first token.
+        """
         tokens = min(tokens, self.room)
         held = {"min_tokens": tokens} if self.takes_min_tokens else {}
         reply = self.start([user(_STORY)], tokens, ignore_eos=True, **held, **fields)
@@ -111,6 +115,6 @@ class Subject:
         except Refused as refusal:
             if not (held and refusal.status == HTTPStatus.BAD_REQUEST):
                 raise
-            self.takes_min_tokens = False  # As under a lower `max_new_tokens` of the server's.
+            self.takes_min_tokens = False  # The server's `max_new_tokens` may be below our `min_tokens`.
             return await self.start_long(tokens, wait, **fields)
         return reply

@@ -10,7 +10,7 @@ app = typer.Typer(rich_markup_mode=None)
 
 
 def _not_empty(value: str | None) -> str | None:
-    """A script's variable that is not set must not come to mean some other owner or store."""
+    """Refuse an empty value, so that an unset variable in a script never selects another owner or store."""
     if value is not None and not value.strip():
         raise typer.BadParameter("it is empty.")
     return value
@@ -18,12 +18,18 @@ def _not_empty(value: str | None) -> str | None:
 
 _Store = Annotated[
     str | None,
-    typer.Option(metavar="URL", callback=_not_empty, help="The store; by default the server's setting."),
+    typer.Option(
+        metavar="URL",
+        callback=_not_empty,
+        help="The store's URL; by default the one that a server would use (TURNSTILE_STORE).",
+    ),
 ]
 _Owner = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", callback=_not_empty, help="One owner: an API key, a header's value or a hash."
+        metavar="NAME",
+        callback=_not_empty,
+        help="Only this owner's data. Give an API key, a value of owner_header, or the hash from an export.",
     ),
 ]
 
@@ -44,7 +50,7 @@ def _stats(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Count conversations, responses and trajectories, and show how full the store is."""
+    """Count what is stored, and show how full the store is."""
     from turnstile.cli.store import actions
 
     actions.stats(store, owner, sizes=sizes, as_json=as_json)
@@ -55,7 +61,9 @@ def _export(
     file: Annotated[str, typer.Argument(metavar="FILE", help="Where to write, or - for standard output.")],
     store: _Store = None,
     owner: _Owner = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace FILE, once the export is whole.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace FILE, once the export is complete.")
+    ] = False,
 ) -> None:
     """Write what is stored to a file of JSON Lines."""
     if "://" in file:
@@ -73,12 +81,16 @@ def _import(
     store: _Store = None,
     owner: _Owner = None,
     keep_expiry: Annotated[
-        bool, typer.Option("--keep-expiry", help="Count the time since the export against each lifetime.")
+        bool,
+        typer.Option(
+            "--keep-expiry", help="Let each record expire when it would have in the exported store."
+        ),
     ] = False,
 ) -> None:
     """Add what an export holds to the store.
 
-    Each conversation and response gets the time that it had left when it was exported.
+    Nothing in the store is replaced. By default each record gets the lifetime that it had left when it
+    was exported.
     """
     from turnstile.cli.store import actions
 

@@ -1,4 +1,4 @@
-"""What each command does. Only `stats` uses standard output, where an export may be going."""
+"""What each command does. An export may be going to standard output, so messages go to standard error."""
 
 import asyncio
 import json
@@ -17,11 +17,12 @@ from turnstile import settings
 from turnstile.cli import terminal
 from turnstile.cli.errors import Failure
 from turnstile.cli.store import archive
-from turnstile.cli.store.connection import Connection, connect
+from turnstile.cli.store.connection import StoreConnection, connect
 from turnstile.cli.store.folders import GROUPS, Folder, Selection, Tally
 from turnstile.cli.store.names import Names
-from turnstile.cli.store.transfer import Outcome, transfer
+from turnstile.cli.store.transfer import TransferOutcome, transfer
 from turnstile.cli.store.walk import Walk
+from turnstile.cli.terminal import counted
 from turnstile.sessions.owners import candidates
 from turnstile.sessions.stores import Change
 
@@ -30,7 +31,7 @@ _T = TypeVar("_T")
 
 _ERASED_AT_ONCE = 200
 
-_SKIPPED: dict[Outcome, str] = {
+_SKIPPED: dict[TransferOutcome, str] = {
     "same": "Skipped {} that it has already.",
     "different": "Skipped {} that it has in another version, which it keeps.",
     "expired": "Skipped {} that have expired.",
@@ -127,7 +128,7 @@ async def _add(folders: AsyncIterator[Folder], url: str | None) -> None:
 
 
 def erase(url: str | None, owner: str | None, *, yes: bool) -> None:
-    """The search is made again after the question, since the answer may be long in coming."""
+    """The store is searched again after the user confirms, since it may have changed in the meantime."""
     if not yes:
         if not _preview(url, owner):
             return
@@ -151,8 +152,8 @@ async def _erase(url: str | None, owner: str | None) -> None:
     async with connect(url) as store:
         names, tally, words = await _search(store, owner)
         with terminal.progress("Erasing", tally.total()) as advance:
-            # Pointers were found last, and go first. If an interruption left one without its target,
-            # nobody could tell whose it was.
+            # A `reply` pointer's owner is known only from its target. So erase in reverse order, pointers
+            # first: an interruption must not leave a pointer whose target is gone.
             for batch in names.last_first(_ERASED_AT_ONCE):
                 await store.write([Change(name, clear=True) for name in batch])
                 advance(len(batch))
@@ -160,7 +161,7 @@ async def _erase(url: str | None, owner: str | None) -> None:
     _say(f"Erased {words}")
 
 
-async def _search(store: Connection, owner: str | None) -> tuple[Names, Tally, str]:
+async def _search(store: StoreConnection, owner: str | None) -> tuple[Names, Tally, str]:
     """What is to be erased, and the end of a sentence that says so."""
     names, tally, selection = Names(), Tally(), _selection(owner, with_ownerless_notes=True)
     async for folder in Walk(store, selection, "Searching").outlines():
@@ -169,7 +170,7 @@ async def _search(store: Connection, owner: str | None) -> tuple[Names, Tally, s
     words = f"{_in_words(tally)} in the store at {store.location}."
     if selection and selection.ownerless_notes:
         words += (
-            f"\nThat includes {_counted(selection.ownerless_notes, 'note')} from the first release. "
+            f"\nThat includes {counted(selection.ownerless_notes, 'note')} from the first release. "
             "Such notes name no owner, and may spell out this one's prompts."
         )
     return names, tally, words
@@ -186,11 +187,7 @@ def _say(line: str) -> None:
 
 
 def _in_words(tally: Tally) -> str:
-    kinds = [_counted(tally["conversations"], "conversation"), _counted(tally["responses"], "response")]
+    kinds = [counted(tally["conversations"], "conversation"), counted(tally["responses"], "response")]
     if tally["trajectories"]:  # Only a server that is used for training has any.
-        kinds.append(_counted(tally["trajectories"], "trajectory", "trajectories"))
-    return f"{', '.join(kinds)} and {_counted(tally['other'], 'other record')}"
-
-
-def _counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
+        kinds.append(counted(tally["trajectories"], "trajectory", "trajectories"))
+    return f"{', '.join(kinds)} and {counted(tally['other'], 'other record')}"

@@ -22,14 +22,14 @@ from turnstile.cli.store.folders import Folder, Tally, kind_of
 from turnstile.sessions.stores.base import FORMAT
 
 _LONGEST_HEADER = 4096
-"""Some other large file may have no line ends at all."""
+"""The limit on the first line, since a large file that is no export may have no line ends at all."""
 
 _BINARY = ("ids", "edition", "request")
 """The kinds of value that are not text."""
 
 
 async def write(folders: AsyncIterator[Folder], name: str) -> Tally:
-    """To the file of that name, or to standard output for `-`."""
+    """Write an export to the file `name`, or to standard output for `-`."""
     tally, now = Tally(), datetime.now(UTC).isoformat(timespec="seconds")
     try:
         with _standard_output() if name == "-" else _whole_or_absent(name) as file:
@@ -44,7 +44,7 @@ async def write(folders: AsyncIterator[Folder], name: str) -> Tally:
 
 
 def _standard_output() -> IO[bytes]:
-    """With a buffer of its own, so that Python has nothing to flush into a broken pipe as it exits."""
+    """Opened anew, so that `sys.stdout` has nothing to flush into a broken pipe when Python exits."""
     return open(sys.stdout.fileno(), "wb", closefd=False)
 
 
@@ -95,10 +95,10 @@ class Reader:
                         raise self._fault(f"goes on after the export's end, at line {surplus[0]}")
                     return
                 case None if not line.endswith(b"\n"):
-                    raise self._fault(f"is cut short in line {number}")
+                    raise self._fault(f"is truncated in line {number}")
                 case _:
                     raise self._fault(f"is damaged at line {number}, which is not a record of an export")
-        raise self._fault(f"is cut short after line {number}")
+        raise self._fault(f"is truncated after line {number}")
 
     def _fault(self, what: str) -> Failure:
         return Failure(f"The file {self._file.name} {what}.")
@@ -127,7 +127,8 @@ def _checksum_of(line: dict[str, Any]) -> int:
 
 
 def _encoded(line: dict[str, Any]) -> bytes:
-    # A byte that was not UTF-8 is a lone surrogate by now, and Python's escape for that is JSON's too.
+    # A byte that was not UTF-8 is a lone surrogate by now. `backslashreplace` writes it as \udcXX, which is
+    # also JSON's escape for it.
     return json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 

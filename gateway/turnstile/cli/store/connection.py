@@ -21,7 +21,7 @@ _READS_AT_ONCE = 32
 _SQLITE = "sqlite:///"
 
 
-class Connection:
+class StoreConnection:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.location = store.location
@@ -61,7 +61,7 @@ class Connection:
             return await self._store.usage()
 
     async def sweep(self) -> None:
-        """A database keeps what has expired, and SQLite's files what was deleted, until this is done."""
+        """Purge old data. Until then a database keeps expired rows, and SQLite's files keep deleted ones."""
         if isinstance(self._store, SqliteStore | PostgresStore):
             with self._reaching():
                 await self._store.sweep()
@@ -78,8 +78,8 @@ class Connection:
 
 
 @asynccontextmanager
-async def connect(url: str | None, *, create: bool = False) -> AsyncIterator[Connection]:
-    """With no `url`, to the store that a server would use."""
+async def connect(url: str | None, *, create: bool = False) -> AsyncIterator[StoreConnection]:
+    """Open the store at `url`, or without one the store that a server would use."""
     url = settings.load().store if url is None else url
     if url == "none":
         raise Failure("The setting store is none, so nothing is stored; name a store with --store.")
@@ -90,15 +90,15 @@ async def connect(url: str | None, *, create: bool = False) -> AsyncIterator[Con
     with _without_logs():
         store = await open_store(url, timeout=_TIMEOUT, create=create)
         try:
-            connection = Connection(store)
-            await connection.read([("probe", "probe")])  # Opening succeeds on a store that is down.
+            connection = StoreConnection(store)
+            await connection.read([("probe", "probe")])  # Opening succeeds even if the store is down.
             yield connection
         finally:
             await store.close()
 
 
 def _check_file(path: Path, create: bool) -> None:
-    """Opening would make a store at a mistyped path, or inside another program's database."""
+    """Without this check, opening would create a store at a mistyped path, or in another program's file."""
     try:
         path = path.expanduser().absolute()
         if not path.exists() or not path.stat().st_size:
@@ -115,7 +115,7 @@ def _check_file(path: Path, create: bool) -> None:
 
 @contextmanager
 def _without_logs() -> Iterator[None]:
-    """A store logs its faults for a server's sake. Here that would say everything twice."""
+    """A store logs its errors for a server's sake. A command reports them too, so they would show twice."""
     logging.disable()
     try:
         yield

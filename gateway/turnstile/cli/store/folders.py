@@ -11,7 +11,7 @@ from turnstile.sessions.codec import decode, folder_of
 from turnstile.sessions.families import Link
 
 CENSUS = "census"
-"""What servers have worked out about the store as a whole. They work it out again if it is gone."""
+"""The folder that caches a scan of the whole store (see `sessions.listing`). Servers can rebuild it."""
 
 CLUES = {"conversation": "head", "response": "response", "reply": "newest"}
 """For each kind of folder that may have no `owner`, the value that tells whose it is."""
@@ -20,10 +20,10 @@ _TRANSIENT = re.compile(f"lease:.*|fence_.*|cancels|cancel_.*|probe|room|{CENSUS
 
 _NO_LINK = Link()
 
-Group = Literal["conversations", "responses", "trajectories", "other"]
-Tally = Counter[Group]
+_Group = Literal["conversations", "responses", "trajectories", "other"]
+Tally = Counter[_Group]
 
-GROUPS: tuple[Group, ...] = ("conversations", "responses", "trajectories", "other")
+GROUPS: tuple[_Group, ...] = ("conversations", "responses", "trajectories", "other")
 
 
 def kind_of(name: str) -> str:
@@ -31,7 +31,7 @@ def kind_of(name: str) -> str:
 
 
 def is_data(name: str) -> bool:
-    """The other folders mean something only to the servers that are running on this store."""
+    """False for a folder, such as a lease, that matters only to the servers now running on this store."""
     return not _TRANSIENT.fullmatch(name)
 
 
@@ -51,7 +51,7 @@ class Folder:
         return sum(map(len, self.values.values()))
 
     @property
-    def group(self) -> Group:
+    def group(self) -> _Group:
         if self.kind == "conversation":
             return "conversations"
         if self.kind == "trajectory":
@@ -65,7 +65,7 @@ class Folder:
 
     @property
     def conversation(self) -> str | None:
-        """The id of the one that this response is on, or that its chain began in."""
+        """The id of the conversation that this response belongs to, or that its chain began in."""
         began_in = self._link.conversation
         return began_in[0] if began_in else None
 
@@ -78,20 +78,21 @@ class Folder:
 class Selection:
     """The folders of some owners, in one pass over a store or a file.
 
-    Most folders have an `owner`. A conversation does not, nor does a response of the first release, but
-    each is named by a hash of its owner and its id, so a given owner can be tested. A `reply` pointer
-    belongs to the owner of the folder that it points at, and so has to come after that.
+    Most folders have an `owner` value. A conversation does not, nor does a response of the first release.
+    But their names are hashes of the owner and the id, so we can test whether one belongs to a given owner.
+    A `reply` pointer belongs to the owner of the folder that it points at, so the pass has to reach that
+    folder first.
     """
 
     def __init__(self, owners: Collection[str], *, with_ownerless_notes: bool = False) -> None:
         self.ownerless_notes = 0
-        """How many it has taken of the first release's notes of unstored turns, which name nobody."""
+        """How many notes without an owner were selected. The first release wrote those for unstored turns."""
         self._owners = owners
         self._with_ownerless_notes = with_ownerless_notes
         self._taken = Names()
 
     def takes(self, name: str, values: Mapping[str, bytes]) -> bool:
-        """Of the values, it needs only the `owner`, or else the one in `CLUES`."""
+        """Whether the folder is selected. `values` need only hold `owner`, or else the value in `CLUES`."""
         kind = kind_of(name)
         if "owner" in values:
             taken = values["owner"].decode() in self._owners

@@ -1,10 +1,10 @@
 """Adding folders to a store that servers may be using.
 
 Nothing that the store has is replaced, so no turn is ever rolled back, and a transfer that broke off can be
-run again. Each batch is one write, which expects what was read just before it.
+run again. Each batch is one conditional write, which is tried again if a server has changed what we read.
 
-A conversation that the store has is kept with its own responses. Those of another version would follow
-turns that it lacks.
+If the store already has a conversation, no responses are added to it. They come from another version of the
+conversation, and might follow turns that the store's version lacks.
 """
 
 from collections import defaultdict
@@ -12,28 +12,28 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import Literal
 from uuid import uuid4
 
-from turnstile.cli.store.connection import Connection
+from turnstile.cli.store.connection import StoreConnection
 from turnstile.cli.store.folders import CENSUS, Folder, Tally
 from turnstile.cli.store.names import Names
 from turnstile.sessions.codec import decode
 from turnstile.sessions.stores import Change
 from turnstile.sessions.stores.base import SLACK
 
-# While the store makes a write, it keeps the servers' writes waiting.
+# Batches are small, because the servers' writes have to wait while the store makes ours.
 _BATCH_FOLDERS = 200
 _BATCH_BYTES = 2**20
 
 _SHARED = ("family", "listing", "sealing")
-"""These hold values of several responses, conversations or stores, so they are merged."""
+"""These kinds of folder hold values of several responses, conversations or stores, so they are merged."""
 
-_WITNESSES = {"conversation": ("head",), "response": ("response", "gap"), "trajectory": ("head",)}
-"""A few values that show whether such a folder is there, and whether it has changed."""
+_KEY_VALUES = {"conversation": ("head",), "response": ("response", "gap"), "trajectory": ("head",)}
+"""By kind of folder, a few values that are enough to tell whether it exists and whether it has changed."""
 
-Outcome = Literal["added", "same", "different", "expired"]
+TransferOutcome = Literal["added", "same", "different", "expired"]
 
 
-async def transfer(folders: AsyncIterator[Folder], store: Connection) -> Mapping[Outcome, Tally]:
-    tallies: dict[Outcome, Tally] = defaultdict(Tally)
+async def transfer(folders: AsyncIterator[Folder], store: StoreConnection) -> Mapping[TransferOutcome, Tally]:
+    tallies: dict[TransferOutcome, Tally] = defaultdict(Tally)
     kept = await _conversations_in(store)
     async for batch in _batches(folders):
         for folder, outcome in zip(batch, await _add(batch, store, kept), strict=True):
@@ -41,7 +41,7 @@ async def transfer(folders: AsyncIterator[Folder], store: Connection) -> Mapping
     return tallies
 
 
-async def _conversations_in(store: Connection) -> Names:
+async def _conversations_in(store: StoreConnection) -> Names:
     ids = Names()
     async for page in store.scan("conversation:"):
         heads = await store.read([(name, "head") for name in page])
@@ -60,28 +60,29 @@ async def _batches(folders: AsyncIterator[Folder]) -> AsyncIterator[list[Folder]
     yield batch
 
 
-async def _add(batch: Sequence[Folder], store: Connection, kept: Names) -> list[Outcome]:
-    places = [(folder.name, name) for folder in batch for name in _witnesses(folder)]
+async def _add(batch: Sequence[Folder], store: StoreConnection, kept: Names) -> list[TransferOutcome]:
+    places = [(folder.name, name) for folder in batch for name in _key_values(folder)]
     while True:
         present = await store.read(places)
         plans = [_plan(folder, present.get(folder.name, {}), kept) for folder in batch]
         changes = [change for _, change in plans if change]
         expect = {(folder, name): present.get(folder, {}).get(name) for folder, name in places}
-        # The census may say that the store has no conversation of the first release.
+        # The census may say that the store has no conversation of the first release. We may be adding one,
+        # so clear it.
         if await store.write([*changes, Change(CENSUS, clear=True)], expect):
             return [outcome for outcome, _ in plans]
 
 
-def _witnesses(folder: Folder) -> Collection[str]:
-    return _WITNESSES.get(folder.kind) or folder.values.keys()
+def _key_values(folder: Folder) -> Collection[str]:
+    return _KEY_VALUES.get(folder.kind) or folder.values.keys()
 
 
-def _plan(folder: Folder, present: Mapping[str, bytes], kept: Names) -> tuple[Outcome, Change | None]:
-    """`present` is what the store has of the folder's witnesses."""
+def _plan(folder: Folder, present: Mapping[str, bytes], kept: Names) -> tuple[TransferOutcome, Change | None]:
+    """`present` is what the store has of the folder's `_key_values`."""
     if folder.ttl <= 0:
         return "expired", None
     if present and folder.kind not in _SHARED:
-        is_same = all(present.get(name) == folder.values.get(name) for name in _witnesses(folder))
+        is_same = all(present.get(name) == folder.values.get(name) for name in _key_values(folder))
         return "same" if is_same else "different", None
     if folder.conversation and folder.conversation in kept:
         return "different", None

@@ -1,11 +1,12 @@
 """Going through the data in a store that servers may be writing to.
 
-A folder is read all at once, but the store is not. So each kind of folder is scanned only after those that
-depend on it have been read, and whatever they depend on is there by then:
+One folder is read atomically, but the whole store is not. An export must never hold a folder without the
+folders that it depends on. Those already exist when it is read, so it is enough to scan them later. That
+gives this order:
 
     repeat         an `Idempotency-Key` must not answer for a turn that is missing
     response       a chain needs its earlier responses, and the conversation that it began in
-    conversation   it needs its line in the owner's listing
+    conversation   it needs its entry in the owner's listing
     all the rest
     reply          these pointers may dangle, and `Selection` needs them last
 
@@ -16,7 +17,7 @@ again until no ancestor is missing.
 from collections.abc import AsyncIterator, Sequence
 
 from turnstile.cli import terminal
-from turnstile.cli.store.connection import Connection
+from turnstile.cli.store.connection import StoreConnection
 from turnstile.cli.store.folders import CLUES, Folder, Selection, is_data, kind_of
 from turnstile.cli.store.names import Names
 
@@ -28,9 +29,9 @@ _Page = dict[str, float]
 
 
 class Walk:
-    """One pass, which gives each folder once. The `label` is that of its progress bar."""
+    """One pass over a store, which gives each folder once. `label` is the text of its progress bar."""
 
-    def __init__(self, store: Connection, selection: Selection | None, label: str) -> None:
+    def __init__(self, store: StoreConnection, selection: Selection | None, label: str) -> None:
         self._store = store
         self._selection = selection
         self._label = label
@@ -46,7 +47,7 @@ class Walk:
                     yield folder
 
     async def outlines(self) -> AsyncIterator[Folder]:
-        """Each folder with only the value that tells its group, which is far quicker."""
+        """Like `contents`, but far quicker: each folder has only the value that decides its `group`."""
         async for page in self._selected():
             gaps = await self._store.read([(name, "gap") for name in page if kind_of(name) == "response"])
             for name, ttl in page.items():
@@ -84,6 +85,6 @@ class Walk:
 
 
 def _place(name: str) -> str | None:
-    """In `_ORDER`."""
+    """The entry of `_ORDER` under which a folder is scanned. None for a folder that is not data."""
     prefix = f"{kind_of(name)}:"
     return prefix if prefix in _ORDER else _THE_REST if is_data(name) else None
