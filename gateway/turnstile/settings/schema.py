@@ -19,6 +19,8 @@ from turnstile.stops.patterns import Pattern, PatternError, compile_all
 
 PREFIX = "TURNSTILE_"
 LISTS_OF_TEXTS = ("stop", "stop_regex", "end_of_turn", "encryption_keys")
+_OPENS_A_LIST = re.compile(r'\s*\[\s*("|\]|\d+\s*[,\]])')
+"""A list of texts, or token ids in the wrong setting. `[-1]` is JSON too, but can only be meant as a text."""
 
 
 def _default_store() -> str:
@@ -32,7 +34,7 @@ class _Variables(EnvSettingsSource):
     def decode_complex_value(self, field_name: str, field: FieldInfo, value: Any) -> Any:
         if field_name not in LISTS_OF_TEXTS:
             return super().decode_complex_value(field_name, field, value)
-        return list_if_json(value)
+        return list_if_json(value) if _OPENS_A_LIST.match(value) else value
 
 
 class _Section(BaseModel):
