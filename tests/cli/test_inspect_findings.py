@@ -1,11 +1,11 @@
 """Which of `turnstile inspect`'s findings are faults, and the report that the manual shows."""
 
 import json
-import re
 
 import pytest
 
 from tests.support.checkpoint import MODEL, write_checkpoint
+from tests.support.manual import blocks
 from tests.support.server import ROOT
 
 MOVES_THE_SYSTEM_MESSAGE = (
@@ -35,7 +35,20 @@ def test_a_checkpoint_with_no_eos_at_all_has_a_fault(turnstile, checkpoint):
     assert any("No file names an EOS" in fault for fault in json.loads(ran.out)["faults"])
 
 
+def test_an_empty_end_of_turn_leaves_only_the_eos_at_which_stock_vllm_stops(
+    turnstile, checkpoint, monkeypatch
+):
+    def ends():
+        return {
+            end["text"] for end in json.loads(turnstile("inspect", checkpoint, "--json").out)["end_of_turn"]
+        }
+
+    assert {"<|im_end|>", "<|endoftext|>"} <= ends()
+    monkeypatch.setenv("TURNSTILE_PROFILE__END_OF_TURN", "[]")
+    assert ends() == {"<|endoftext|>"}
+
+
 def test_the_manual_shows_the_report_as_it_is_printed(turnstile):
-    manual = (ROOT / "docs/commands.md").read_text()
-    (shown,) = re.findall(rf"```console\n\$ turnstile inspect {MODEL}\n(.*?)```", manual, re.DOTALL)
-    assert turnstile("inspect", MODEL).out.split() == shown.split()
+    command = f"$ turnstile inspect {MODEL}\n"
+    (shown,) = (block.text for block in blocks(ROOT / "docs/commands.md") if block.text.startswith(command))
+    assert turnstile("inspect", MODEL).out.split() == shown.removeprefix(command).split()

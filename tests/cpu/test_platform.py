@@ -7,6 +7,7 @@ import pytest
 from tests.cpu import remote
 
 GIB = 2**30
+MROPE = {"rope_type": "default", "rope_theta": 10000, "mrope_section": [8, 12, 12]}
 OURS, NONE = "TorchCpuPlatform", "UnspecifiedPlatform"
 
 
@@ -96,6 +97,8 @@ def test_the_default_cache_grows_to_hold_a_long_context(plugin):
         ({"compilation_config": {"custom_ops": ["all"]}}, "custom ops"),
         ({"compilation_config": {"custom_ops": ["+rms_norm"]}}, "custom ops"),
         ({"hf_overrides": {"num_local_experts": 4}}, "mixture-of-experts"),
+        ({"hf_overrides": {"is_encoder_decoder": True}}, "encoder-decoder"),
+        ({"hf_overrides": {"rope_parameters": MROPE}}, "M-RoPE"),
     ],
 )
 def test_a_config_it_cannot_compute_is_refused(plugin, flags, feature):
@@ -138,6 +141,15 @@ def test_attention_options_that_are_off_are_accepted(plugin):
 def test_another_kind_of_attention_is_refused(plugin, need, feature):
     with refusal(feature):
         plugin(remote.select_attention_backend, **{need: True})
+
+
+def test_batch_invariance_is_refused(plugin):
+    plugin(remote.set_environment, {"VLLM_BATCH_INVARIANT": "1"})
+    try:
+        with refusal("batch invariance"):
+            plugin(remote.select_attention_backend)
+    finally:
+        plugin(remote.set_environment, {"VLLM_BATCH_INVARIANT": "0"})
 
 
 def test_a_missing_native_kernel_is_refused_by_name(plugin):

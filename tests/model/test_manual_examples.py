@@ -1,14 +1,13 @@
 """The manual's examples print what the manual says, on the model of `make serve`."""
 
 import re
-import subprocess
 from itertools import pairwise
 
 import pytest
 
 from tests.support.checkpoint import MODEL
 from tests.support.manual import PAGES, blocks
-from tests.support.server import BIN, KEY, NAME, ROOT, environment
+from tests.support.server import KEY, NAME, ROOT
 
 WITH_OUTPUT = [
     pytest.param(program.text, output.text, id=page.name)
@@ -38,12 +37,3 @@ def test_each_print_in_the_readme_gives_the_comment_beside_it(printed):
 @pytest.mark.parametrize(("program", "output"), WITH_OUTPUT)
 def test_a_program_prints_the_block_below_it(printed, program, output):
     assert printed(program) == output
-
-
-def test_inspect_prints_what_the_manual_shows(tmp_path):
-    command = f"$ turnstile inspect {MODEL}\n"
-    (shown,) = (block.text for block in blocks(ROOT / "docs/commands.md") if block.text.startswith(command))
-    variables = environment(tmp_path, COLUMNS=80)
-    variables.pop("FORCE_COLOR", None)
-    ran = subprocess.run([BIN / "turnstile", "inspect", MODEL], env=variables, capture_output=True, text=True)
-    assert [line.rstrip() for line in ran.stdout.splitlines()] == shown.removeprefix(command).splitlines()
