@@ -71,7 +71,7 @@ class OutcomeUnknown(Unsettled):
         )
 
 
-class Failure(Refusal):
+class ServerError(Refusal):
     """An error in the server itself, answered with a 500. The details are in the log."""
 
     def __init__(self, message: str = "The server failed while it ran this response.") -> None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 from turnstile.api.replay import LAST_EVENTS
-from turnstile.errors import Failure
+from turnstile.errors import ServerError
 from turnstile.inflight.turn import Turn
 from turnstile_vllm.events import Events
 from turnstile_vllm.outgoing import outgoing_response
@@ -57,7 +57,7 @@ async def in_background(
 
     turn.detach(run())
     if (created := await unsent.get()) is None:
-        raise turn.refusal or Failure()
+        raise turn.refusal or ServerError()
     return listen(created) if listening else outgoing_response(created.response)
 
 

@@ -165,7 +165,7 @@ class ChatHooks:
             items = from_messages([message])
             items[-1]["status"] = "incomplete"
         await turn.commit(
-            turn.choices[sent.index], [message], items, result=result() if turn.is_keyed else None
+            turn.choices[sent.index], [message], items, result=result() if turn.is_idempotent else None
         )
 
     def _report_if_cut(self, turn: Turn, request: ChatCompletionRequest, sent: Any, calls: list[str]) -> bool:

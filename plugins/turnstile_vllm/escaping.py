@@ -13,7 +13,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 from turnstile.errors import Refusal
 from turnstile.escaping.chats import Chat, marked, with_strings
 from turnstile.escaping.marks import MARK, unmarked
-from turnstile.escaping.scope import Escape, Scope, turn_markers
+from turnstile.escaping.scope import Escape, EscapeScope, turn_markers
 from turnstile.history.messages import Message
 from turnstile.history.profile import Profile
 from turnstile.model import Model
@@ -32,7 +32,7 @@ class Escaping:
         # reason, tokenizing a text rendering would lose the template's own control tokens.
         self._is_off = escape is Escape.NONE or is_mistral_tokenizer(online.renderer.tokenizer)
         self._markers = turn_markers(model.profile, model.vocabulary)
-        self._scope_of = lru_cache(16)(partial(Scope.of, escape, vocabulary=model.vocabulary))
+        self._scope_of = lru_cache(16)(partial(EscapeScope.of, escape, vocabulary=model.vocabulary))
         self._scope = self._scope_of(self._markers)
 
     async def render(
@@ -80,7 +80,7 @@ class Escaping:
         texts = (span.raw if span.token else spellings.mark(span.text) for span in spans)
         return spellings.settle("".join(texts))
 
-    async def _scope_for(self, profile: Profile) -> Scope:
+    async def _scope_for(self, profile: Profile) -> EscapeScope:
         """What to escape. A request's template or arguments can add markers, but never remove one."""
         if (markers := turn_markers(profile, self._vocabulary)) <= self._markers:
             return self._scope
@@ -101,7 +101,7 @@ def _as_text(params: ChatParams, arguments: Mapping[str, Any]) -> ChatParams:
     )
 
 
-def _settled(chat: Chat, renderings: Sequence[Rendered], scope: Scope) -> Rendered | None:
+def _settled(chat: Chat, renderings: Sequence[Rendered], scope: EscapeScope) -> Rendered | None:
     """Choose between the renderings of the chats that `marked` returned, and settle the seams of that one."""
     (conversation, prompt), *others = renderings
     for other in others:

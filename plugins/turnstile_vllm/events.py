@@ -11,7 +11,7 @@ from vllm.entrypoints.openai.responses.protocol import ResponseIncompleteEvent
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 
 from turnstile.api.errors import error_event
-from turnstile.errors import Failure, Refusal
+from turnstile.errors import Refusal, ServerError
 from turnstile.inflight.turn import Turn
 from turnstile.sessions.responses import failed
 from turnstile.stops.endings import Cause
@@ -96,7 +96,7 @@ def _as_refusal(turn: Turn, error: Exception) -> Refusal:
     if reported.code != HTTPStatus.INTERNAL_SERVER_ERROR:
         return Refusal(reported.message, reported.param, HTTPStatus(reported.code))
     logger.error("Response %.200r failed.", turn.id, exc_info=error)
-    return Failure()
+    return ServerError()
 
 
 def _error_event(refusal: Refusal, number: int) -> ResponseErrorEvent:

@@ -35,7 +35,7 @@ from turnstile.sessions.stores import Change, open_store, sqlite
 from turnstile.sessions.stores import valkey as valkey_store
 from turnstile.sessions.stores.sqlite import SqliteStore
 from turnstile.sessions.trajectories.rollouts import rollouts_of
-from turnstile.sessions.trajectories.tree import Outcome, Output, Sampling
+from turnstile.sessions.trajectories.tree import Output, Sampling, TurnOutcome
 from turnstile.settings import Settings
 from turnstile.stops.reply import Prefix
 
@@ -202,7 +202,7 @@ async def record(sessions, owner, trajectory_id=None):
     """Adds a turn to a trajectory, by default a new one, and returns its id."""
     trajectory_id = trajectory_id or (await sessions.trajectories.create(owner)).head.id
     trajectory = await sessions.trajectories.open(owner, trajectory_id)
-    sampling = Sampling(Outcome("reply", 0, "stop", None, None), [5, 70000], Output.of([7], [-0.5]))
+    sampling = Sampling(TurnOutcome("reply", 0, "stop", None, None), [5, 70000], Output.of([7], [-0.5]))
     await trajectory.add(sampling, await trajectory.begin())
     return trajectory_id
 

@@ -144,7 +144,7 @@ def _api_of(path: str, body: dict[str, Any]) -> Api | None:
 def _drop_nulls(body: dict[str, Any]) -> None:
     """Many clients send null for a field that they do not set, but vLLM accepts null in only some fields."""
     for name in [name for name, value in body.items() if value is None]:
-        if name != "max_tokens":  # On completions, null is how to ask for no limit.
+        if name != "max_tokens":  # vLLM accepts null here, and decides for itself what it means.
             del body[name]
 
 

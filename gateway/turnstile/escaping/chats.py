@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from turnstile.escaping.marks import MARK, Spellings
-from turnstile.escaping.scope import Scope
+from turnstile.escaping.scope import EscapeScope
 from turnstile.history.messages import Message, ending_of, with_ending, without_markup
 
 _MEDIA = frozenset(
@@ -34,7 +34,7 @@ class Chat:
         return with_strings(values, lambda text: text.replace(MARK, "")) is not values
 
 
-def marked(chat: Chat, scope: Scope) -> list[Chat]:
+def marked(chat: Chat, scope: EscapeScope) -> list[Chat]:
     """One or two marked versions of `chat`, or an empty list if it has nothing to mark.
 
     The first version is the one to prefer. The second marks only the boundaries in the content of replies,

@@ -36,7 +36,7 @@ def turn_markers(profile: Profile, vocabulary: Vocabulary) -> frozenset[str]:
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
+class EscapeScope:
     """The spellings to escape, by where they stand."""
 
     anywhere: Spellings

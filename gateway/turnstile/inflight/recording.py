@@ -10,7 +10,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
-from turnstile.errors import Failure, NotFound, Refusal
+from turnstile.errors import NotFound, Refusal, ServerError
 from turnstile.history.policy import Fallback
 from turnstile.history.prompt import Prompt
 from turnstile.inflight.engine import Choice
@@ -18,7 +18,7 @@ from turnstile.sessions.commit import Noted
 from turnstile.sessions.notebook import StoredNote
 from turnstile.sessions.trajectories.notes import TreeNotes, parent_of
 from turnstile.sessions.trajectories.stored import Mark, Trajectory
-from turnstile.sessions.trajectories.tree import Outcome, Output, Parent, Sampling
+from turnstile.sessions.trajectories.tree import Output, Parent, Sampling, TurnOutcome
 from turnstile.stops.endings import Cause, Ending
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class Recording:
         finish_reason = _FINISH_REASONS.get(ending.cause, "length")
         if ending.cause is Cause.END_OF_TURN and calls:
             finish_reason = "tool_calls"
-        outcome = Outcome(reply_id, choice.index, finish_reason, ending.stop_reason, fallback)
+        outcome = TurnOutcome(reply_id, choice.index, finish_reason, ending.stop_reason, fallback)
         note = noted and StoredNote(*noted[:2])
         return Sampling(outcome, choice.prompt, _output(choice), parent, note)
 
@@ -102,7 +102,9 @@ def _output(choice: Choice) -> Output:
     tokens = choice.reply.tokens
     logprobs = (choice.logprobs or [])[: len(tokens)]
     if len(logprobs) < len(tokens):
-        raise Failure("The engine did not give a logprob for every token, so the turn cannot be recorded.")
+        raise ServerError(
+            "The engine did not give a logprob for every token, so the turn cannot be recorded."
+        )
     if choice.thinking_budget:
         for position in choice.thinking_budget.forced(choice.prompt, tokens):
             logprobs[position] = None

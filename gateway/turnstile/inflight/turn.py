@@ -59,7 +59,7 @@ from typing import Any, Literal
 
 from turnstile import metrics
 from turnstile.apis import Api
-from turnstile.errors import Failure, Refusal
+from turnstile.errors import Refusal, ServerError
 from turnstile.history.messages import Message, has_media
 from turnstile.history.policy import Fallback, Policy, Tokens
 from turnstile.history.profile import Profile
@@ -202,7 +202,7 @@ class Turn:
         return storage.conversation or (self.id if storage.store else None)
 
     @property
-    def is_keyed(self) -> bool:
+    def is_idempotent(self) -> bool:
         """Whether the request has an `Idempotency-Key` and stores something."""
         return bool(self.session and self.session.claim)
 
@@ -379,7 +379,7 @@ class Turn:
         self.prompts_begun += 1
         await wait_in_line((self.prompts_begun - 1) * choices)
         if self._state is _State.CLOSED:
-            raise Failure("The request ended before it reached the engine.")
+            raise ServerError("The request ended before it reached the engine.")
         # These are logged here, and not while the prompt is built, because the reply had no id then.
         self._reports.fallback(self._name, self.history_fallback)
         if self.prompt and self.options.truncate:
@@ -461,7 +461,7 @@ class Turn:
     async def fail(self, refusal: Refusal | None = None) -> None:
         """Discard the turn, whose client gets an error. A background response stores `refusal` instead."""
         if self._move("fail"):
-            self.refusal = refusal = refusal or Failure()
+            self.refusal = refusal = refusal or ServerError()
             self._cut(Cause.ERROR)
             if self.response:
                 self.response = failed(self.response, refusal)
@@ -529,12 +529,12 @@ class Turn:
         if choice.ending is None:
             logger.error("Request %.200r came to its commit with no ending.", self.id)
         if choice.ending is None or choice.ending.cause is Cause.ERROR:
-            raise Failure
+            raise ServerError
         if self.options.storage.read_only:
             return
         if self.session:
             if not self._move("commit"):
-                raise self.refusal or Failure()
+                raise self.refusal or ServerError()
             outputs = held(items or from_messages(reply), self.holder)
             finished = choice.ending.cause in (Cause.END_OF_TURN, Cause.STOP)
             is_cut = not finished or outputs[-1].get("status") == "incomplete"

@@ -23,7 +23,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from turnstile.errors import Failure, NotFound, Refusal, Unavailable
+from turnstile.errors import NotFound, Refusal, ServerError, Unavailable
 from turnstile.sessions.cache import Cache
 from turnstile.sessions.chain_cache import ChainCache
 from turnstile.sessions.codec import decode, encode, folder_of
@@ -130,7 +130,7 @@ class Responses:
             if response["status"] not in RUNNING or holder or lease.is_held_here:
                 return response
             await asyncio.sleep(_GRACE_PAUSE if tries_left else 0)
-        response = failed(response, Failure())
+        response = failed(response, ServerError())
         change = Change(folder, put={"response": encode(response)}, essential=True)
         with suppress(Unavailable):
             if not await self._store.write([change], {(folder, "response"): stored, lease.place: None}):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.inflight.world import END, OWNER, PLAN, TEXTS, WORD, Request
-from turnstile.errors import Failure, NotFound
+from turnstile.errors import NotFound, ServerError
 from turnstile.inflight.turn import Api, Choice, Options, Turn, current_turn
 from turnstile.sessions.session import Storage
 from turnstile.stops.endings import Cause, Ending
@@ -24,7 +24,7 @@ def test_a_commit_with_no_ending_fails_loudly_and_stores_nothing(world, caplog):
         async with world.gateway.serving(turn):
             await turn.commit(new_choice(), REPLY)
 
-    with pytest.raises(Failure):
+    with pytest.raises(ServerError):
         world.run(serve())
     assert ("with no ending" in caplog.text, world.items(conversation)) == (True, [])
 
@@ -44,14 +44,14 @@ def test_a_stored_turn_that_skips_its_commit_is_logged_and_unlocked(world, caplo
 def test_a_turn_is_committed_once(world):
     conversation = world.conversation()
     request = Request(world, storage=Storage(conversation)).admit().say(WORD, END)
-    with pytest.raises(Failure):
+    with pytest.raises(ServerError):
         world.run(request.turn.commit(request.turn.choices[0], REPLY))
     assert world.texts(conversation) == [request.question, "a"]
 
 
 def test_a_closed_turn_admits_nothing(world):
     turn = Request(world).admit().say(END).turn
-    with pytest.raises(Failure):
+    with pytest.raises(ServerError):
         world.run(turn.admit().__aenter__())
 
 

@@ -9,8 +9,8 @@ from turnstile.cli.audit.facts import FACTS, Fact
 from turnstile.cli.errors import Failure
 from turnstile.cli.prefixes import shared_end, shared_start
 from turnstile.cli.remote import Remote
-from turnstile.history.layout import chat
 from turnstile.history.policy import StopWords, Tokens
+from turnstile.history.scenes import chat
 
 _MOST_LEFT_IN = 3
 _SMALL_TALK = "I have a question for you."

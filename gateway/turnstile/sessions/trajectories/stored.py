@@ -33,7 +33,7 @@ from turnstile.sessions.notebook import StoredNote
 from turnstile.sessions.room import Room
 from turnstile.sessions.segments import Segment
 from turnstile.sessions.stores import Change, Place, Store
-from turnstile.sessions.trajectories.tree import Node, Outcome, Output, Parent, Sampling, Tree
+from turnstile.sessions.trajectories.tree import Node, Output, Parent, Sampling, Tree, TurnOutcome
 from turnstile.sessions.writes import EDIT_TIME, Plan, Write, settle
 from turnstile.settings import Settings
 
@@ -302,7 +302,7 @@ def _decoded(values: Mapping[str, bytes], number: int) -> Node:
         raise NotFound("trajectory")
     turn, note = decode(values[f"turn:{number}"]), values.get(f"note:{number}")
     return Node(
-        Outcome(**turn["outcome"]),
+        TurnOutcome(**turn["outcome"]),
         turn["parent"] and Parent(**turn["parent"]),
         turn["start"],
         Segment.decode(values[f"prompt:{number}"]),

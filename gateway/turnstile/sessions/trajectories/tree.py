@@ -31,7 +31,7 @@ _FOOTPRINT = 2048
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class TurnOutcome:
     """What a trainer is told of a turn."""
 
     id: str | None
@@ -83,7 +83,7 @@ class Parent:
 class Sampling:
     """A turn that is about to join the tree."""
 
-    outcome: Outcome
+    outcome: TurnOutcome
     prompt: Sequence[int]
     output: Output
     built_on: Parent | None = None
@@ -93,7 +93,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    outcome: Outcome
+    outcome: TurnOutcome
     parent: Parent | None
     start: int
     """The length of its prompt."""

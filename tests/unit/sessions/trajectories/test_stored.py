@@ -8,7 +8,7 @@ import pytest
 from tests.unit.history.chats import sampling, system, user
 from tests.unit.history.models import CHATML
 from tests.unit.sessions.trajectories.harness import OWNER, Replica
-from turnstile.errors import Failure, NotFound, Refusal, Unavailable, Unsettled
+from turnstile.errors import NotFound, Refusal, ServerError, Unavailable, Unsettled
 from turnstile.sessions.stores import Change
 from turnstile.sessions.trajectories.rollouts import rollouts_of
 
@@ -218,7 +218,7 @@ async def test_a_reply_without_its_logprobs_is_an_error(store):
 
     async with Replica(store) as replica:
         trajectory = await replica.create()
-        with pytest.raises(Failure, match="logprob"):
+        with pytest.raises(ServerError, match="logprob"):
             await replica.turn(trajectory, HELLO, saying("Hi"), meanwhile=lose_one)
         snapshot = await replica.read(trajectory)
     assert (list(rollouts_of(snapshot.tree)), snapshot.lost) == ([], 1)
