@@ -26,7 +26,7 @@ _SHORT = 512
 _SLICE = 2**16
 _SLICE_ERROR = 64
 """An upper bound on the tokens that slicing a text at one place adds to its count."""
-_MOST_CHARACTERS_A_TOKEN = 16
+_LONG_CHARACTERS_PER_TOKEN = 16
 """Ordinary text has fewer characters than this for each token."""
 
 
@@ -66,7 +66,7 @@ class Tokenizing:
         if split_at:
             self._cache = PieceCache(split_at, self._encode, size, vocabulary.added.values())
         else:
-            logger.info("This tokenizer and template offer no safe cut, so every prompt is tokenized whole.")
+            logger.info("This tokenizer has no safe place to split a prompt, so each is tokenized whole.")
 
     async def encode(self, text: str, turn: Turn) -> list[int]:
         """The ids of `text`.
@@ -88,7 +88,7 @@ class Tokenizing:
         return ids
 
     def is_very_long(self, characters: int) -> bool:
-        return characters > max(self._context * _MOST_CHARACTERS_A_TOKEN, 4 * _SLICE)
+        return characters > max(self._context * _LONG_CHARACTERS_PER_TOKEN, 4 * _SLICE)
 
     async def refuse_if_too_long(self, text: str) -> None:
         """Raise `ContextFull` if a very long text cannot fit, without tokenizing all of it.

@@ -52,9 +52,6 @@ class Terminal:
     def __init__(self, *command, term="dumb"):
         self._keys, its_end = pty.openpty()
         self.screen = ""
-        modes = termios.tcgetattr(its_end)
-        modes[3] |= termios.NOFLSH  # Or Ctrl-C would throw away what we have not read yet.
-        termios.tcsetattr(its_end, termios.TCSANOW, modes)
         self.process = subprocess.Popen(
             command,
             stdin=its_end,
@@ -227,7 +224,7 @@ def test_a_pasted_block_is_one_turn_that_waits_for_enter(typed_chat, leave):
 @pytest.mark.parametrize("term", ["xterm", "dumb"])
 def test_lines_that_arrive_together_are_one_turn_without_bracketed_paste(typed_chat, leave, term):
     block = "one\n\ttwo\n\nthree"
-    long = "\n".join(f"line {number:02}" for number in range(300))  # A line ends where a read of 1 KiB does.
+    long = "\n".join(f"row {number:03}" for number in range(200))  # A line ends where a read of 1 KiB does.
     with typed_chat(term=term) as terminal:
         for line_break in ("\r", "\n", "\r\n"):
             terminal.type(f"{block}\n".replace("\n", line_break), until=REPLIED)

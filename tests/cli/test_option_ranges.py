@@ -1,5 +1,7 @@
 """The defaults and bounds of the options of the commands that call a server."""
 
+import re
+
 import pytest
 
 
@@ -8,7 +10,7 @@ import pytest
     [("check", "http://127.0.0.1:8000"), ("audit", "http://127.0.0.1:8000"), ("check", "60")],
 )
 def test_help_gives_the_default(turnstile, command, default):
-    assert f"[default: {default}" in " ".join(turnstile(command, "--help").out.split())
+    assert re.search(rf"\[default: {default}\b", " ".join(turnstile(command, "--help").out.split()))
 
 
 @pytest.mark.parametrize(("conversations", "status"), [(7, 2), (8, 1), (24, 1), (25, 2)])

@@ -84,7 +84,7 @@ def test_a_long_transcript_from_the_piece_cache_has_the_same_ids(server, chat_ap
     for turn in range(3):
         messages += [assistant(f"\n\né {turn} " * 200), user(" more ")]
         assert prompt_for(server, messages, chat_api) == prompt_ids(messages)
-    assert "no safe cut" not in server.log
+    assert "no safe place to split" not in server.log
 
 
 def test_keep_remembers_a_stop_word_that_the_client_never_saw(server, chat_api, stream, question):

@@ -211,11 +211,11 @@ def test_it_is_not_guessed_which_sibling_sampled_its_closer(trajectory):
     assert (sampled_in(last), last["turns"][0]["history_fallback"]) == (ids(END), "ambiguous")
 
 
-def test_a_prompt_that_vllm_has_cut_is_a_root(server, trajectory):
+def test_a_prompt_that_vllm_has_truncated_is_a_root(server, trajectory):
     ask(trajectory, "chat", say(*HELLO, END))
     ask(trajectory, "chat", script := say(END), messages=AGAIN, truncate_prompt_tokens=12)
-    _, cut = trajectory.rollouts()
-    assert (cut["token_ids"], sampled_in(cut)) == (server.given(script)["prompt"] + ids(END), ids(END))
+    _, root = trajectory.rollouts()
+    assert (root["token_ids"], sampled_in(root)) == (server.given(script)["prompt"] + ids(END), ids(END))
 
 
 @pytest.mark.parametrize("way", ["conversation", "previous_response_id"])

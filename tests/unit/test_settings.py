@@ -8,10 +8,13 @@ import pytest
 from tests.support.server import ROOT
 from turnstile import settings
 from turnstile.errors import StartError
+from turnstile.settings import values
 
 
 @pytest.fixture
 def load(monkeypatch, tmp_path):
+    values._warn_of_one_entry.cache_clear()
+
     def load_with(file=None, **variables):
         for name in [name for name in os.environ if name.startswith("TURNSTILE_")]:
             monkeypatch.delenv(name)
@@ -141,6 +144,7 @@ def test_a_process_gives_that_warning_once_for_each_setting(load, caplog):
         ("stop: no", {}, "stop is wrong"),
         (None, {"STOP": "[1, 2]"}, "stop is wrong: each entry should be in quotes"),
         (f"""encryption_keys: '["{"secret" * 6}"]'""", {}, "encryption_keys is wrong"),
+        (None, {"ENCRYPTION_KEYS": f'[["{"secret" * 6}"]]'}, "encryption_keys is wrong"),
         (None, {"ENCRYPTION_KEYS": f'["{"secret" * 6}" "b"]'}, "encryption_keys is wrong"),
         ("stop_regex: a+", {}, "stop_regex is wrong"),
         ("store: postgres://user:secret@db", {}, "store is wrong"),

@@ -95,7 +95,7 @@ def _check_arguments(field: str, calls: Iterable[object], settings: Settings) ->
     total = NOTHING
     for text in texts:
         for size in sizes(text.encode(errors="replace"), _SLICE, total):
-            # Depth is no reason to refuse: arguments that are too deep reach the template as a string.
+            # Depth is not checked, because arguments too deep to parse reach the template as a string.
             total = size._replace(depth=0)
             if excess := total.excess(settings):
                 raise Refusal(f"`{field}` has {excess} in tool calls.", field)

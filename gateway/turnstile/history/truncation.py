@@ -5,9 +5,9 @@ would be dropped with that turn as soon as its user said "continue". So the last
 if that is mostly steps, lose their oldest steps instead, and keep their questions and answers.
 
 Dropping one turn or step at a time would change the start of every prompt, and with it lose the whole prefix
-cache on every request. So a conversation is truncated only at *marks* about a quarter of a context apart. The
-marks are measured from its start, or from the start of the turn. So they stay put as it grows, whatever
-budget each reply has, and every replica finds the same ones with no state.
+cache on every request. So a conversation is truncated only at *drop points* about a quarter of a context
+apart. These are measured from its start, or from the start of the turn. So they stay put as it grows,
+whatever budget each reply has, and every replica finds the same ones with no state.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -22,16 +22,16 @@ from turnstile.history.template import Template
 
 _BYTES_PER_MESSAGE = 20  # Its header and closer.
 _BYTES_PER_TOKEN = 4
-_MARKS_PER_CONTEXT = (4, 16)
-"""How many marks a context holds, on the first try and on the second.
+_DROP_POINTS_PER_CONTEXT = (4, 16)
+"""How many drop points a context holds, on the first try and on the second.
 
 The second try is made if the first keeps next to nothing, as happens with text that takes a token for each
 byte.
 """
-_STEPS_PER_MARK = (2, 1)
-"""The fewest steps between two marks, on each of those tries.
+_STEPS_PER_DROP_POINT = (2, 1)
+"""The fewest steps between two drop points, on each of those tries.
 
-With a mark after every large step, the prompt's start would move on every request and miss the prefix cache.
+With a point after every large step, the prompt's start would move on every request and miss the prefix cache.
 """
 _REMARKS_PER_CONTEXT = 8
 """The remarks that are kept from dropped steps may fill an eighth of the context."""
@@ -168,13 +168,13 @@ class _Truncator:
         if (least := await self._length(dropping(len(steps)))) > self._window.room:
             return dropping(len(steps)) if await self._is_tolerable(least, runs[-1]) else None
         sizes = [[_step_size([self._messages[at] for at in step]) for step in run] for run in runs]
-        return dropping(await self._first_fit(sizes, dropping, least, _STEPS_PER_MARK))
+        return dropping(await self._first_fit(sizes, dropping, least, _STEPS_PER_DROP_POINT))
 
     async def _is_tolerable(self, length: int, older: Sequence[Step]) -> bool:
         """Whether to accept a prompt of this `length`, though it leaves the reply less room than it should.
 
-        A large newest step must not cost an agent its task. So the task may take a quarter of the context
-        that is left after what can never be dropped.
+        Otherwise a large newest step would make us drop the agent's task. The prompt is accepted if the task
+        takes at most a quarter of the context that is left by the messages that can never be dropped.
         """
         bare = await self._length(self.without(self.last, older, remarks=False))
         return length <= bare + (self._window.context - bare) // 4
@@ -186,19 +186,19 @@ class _Truncator:
         least: int = 0,
         strides: Sequence[int] = (1, 1),
     ) -> int:
-        """How many turns or steps to drop: those before the first mark at which the prompt fits, or else all.
+        """How many turns or steps to drop: up to the first drop point where the prompt fits, or else all.
 
         `dropping` gives the transcript without that many. `least` is its length without all of them.
         """
         window, dropped = self._window, sum(map(len, sizes))
-        for parts, stride in zip(_MARKS_PER_CONTEXT, strides, strict=True):
+        for parts, stride in zip(_DROP_POINTS_PER_CONTEXT, strides, strict=True):
             kept = 0
-            # Start at the newest mark, so that the work depends on the size of the context and not on the
+            # Start at the newest point, so that the work depends on the size of the context and not on the
             # length of the history.
-            for mark in reversed(_marks(sizes, window.context * _BYTES_PER_TOKEN // parts, stride)):
-                if (length := await self._length(dropping(mark))) > window.room:
+            for point in reversed(_drop_points(sizes, window.context * _BYTES_PER_TOKEN // parts, stride)):
+                if (length := await self._length(dropping(point))) > window.room:
                     break
-                dropped, kept = mark, length
+                dropped, kept = point, length
             if dropped == 0 or kept - least >= (window.room - least) // 4:
                 break
         return dropped
@@ -222,22 +222,22 @@ def _turn_starts(messages: Sequence[Message]) -> list[int]:
     return [0, *asks[1:]]
 
 
-def _marks(runs: Iterable[Sequence[int]], spacing: int, stride: int) -> list[int]:
-    """The position of each mark, as the number of turns or steps before it.
+def _drop_points(runs: Iterable[Sequence[int]], spacing: int, stride: int) -> list[int]:
+    """The position of each drop point, as the number of turns or steps before it.
 
-    Each run holds the sizes of consecutive turns or steps. It begins with a mark, and is measured from there.
-    Between two marks of a run lie at least `stride` sizes, which add up to `spacing` or more.
+    Each run holds the sizes of consecutive turns or steps. It begins with a drop point, and is measured from
+    there. Between two points of a run lie at least `stride` sizes, which add up to `spacing` or more.
     """
-    marks, count = set(), 0
+    points, count = set(), 0
     for run in runs:
-        marks.add(count)
+        points.add(count)
         total, last = 0, count
         for size in run:
             count, total = count + 1, total + size
             if total >= spacing and count - last >= stride:
-                marks.add(count)
+                points.add(count)
                 total, last = 0, count
-    return sorted(marks)
+    return sorted(points)
 
 
 def _size(messages: Iterable[Message]) -> int:

@@ -17,7 +17,7 @@ from turnstile.inflight.engine import Choice
 from turnstile.sessions.commit import Noted
 from turnstile.sessions.notebook import StoredNote
 from turnstile.sessions.trajectories.notes import TreeNotes, parent_of
-from turnstile.sessions.trajectories.stored import Mark, Trajectory
+from turnstile.sessions.trajectories.stored import Ticket, Trajectory
 from turnstile.sessions.trajectories.tree import Output, Parent, Sampling, TurnOutcome
 from turnstile.stops.endings import Cause, Ending
 
@@ -36,16 +36,16 @@ class Recording:
     def __init__(self, trajectory: Trajectory) -> None:
         self.notes = TreeNotes(trajectory.tree)
         self._trajectory = trajectory
-        self._mark: Mark | None = None
-        self._is_marked = False
+        self._ticket: Ticket | None = None
+        self._has_ticket = False
         self._unrecorded: dict[Choice, tuple[Parent | None, Fallback | None]] = {}
         self._writing: asyncio.Task[None] | None = None
 
     async def begin(self) -> None:
-        self._mark, self._is_marked = await self._trajectory.begin(), True
+        self._ticket, self._has_ticket = await self._trajectory.begin(), True
 
     def admit(self, choice: Choice, prompt: Prompt | None, fallback: Fallback | None) -> None:
-        if self._mark:
+        if self._ticket:
             self._unrecorded[choice] = parent_of(prompt.base) if prompt and prompt.base else None, fallback
 
     async def commit(self, reply_id: str | None, choice: Choice, noted: Noted | None, *, calls: bool) -> None:
@@ -60,7 +60,7 @@ class Recording:
         await asyncio.shield(self._writing)
 
     async def close(self, reply_id: str | None) -> None:
-        if self._mark is None:
+        if self._ticket is None:
             return
         try:
             if self._writing:
@@ -70,21 +70,21 @@ class Recording:
                 one for one in self._unrecorded if one.reply.tokens or _ending(one).cause is not Cause.ERROR
             ]
             await self._write([self._sampling(reply_id, choice) for choice in left], is_last=True)
-            if self._is_marked:
-                await self._trajectory.end(self._mark)
+            if self._has_ticket:
+                await self._trajectory.end(self._ticket)
         except NotFound:
             pass
         except Refusal as refusal:
             logger.warning("Request %.200r is lost to its trajectory: %s", reply_id, refusal)
         finally:
-            await self._mark.lease.give_up()
+            await self._ticket.lease.give_up()
 
     async def _write(self, samplings: Sequence[Sampling], *, is_last: bool) -> None:
         with suppress(NotFound):  # The trajectory was deleted while the turn ran.
             for sampling in samplings:
                 ends = is_last and sampling is samplings[-1]
-                await self._trajectory.add(sampling, self._mark if ends else None)
-                self._is_marked = not ends
+                await self._trajectory.add(sampling, self._ticket if ends else None)
+                self._has_ticket = not ends
 
     def _sampling(
         self, reply_id: str | None, choice: Choice, noted: Noted | None = None, *, calls: bool = False

@@ -446,7 +446,7 @@ class Turn:
         A background response does not depend on its reader, so it ignores `Cause.STALLED`.
         """
         if self.cancellable and not (self._announced and cause is Cause.STALLED) and self._move("abort"):
-            self._cut(cause)
+            self._abort_choices(cause)
 
     def hang_up(self, cause: Cause = Cause.DISCONNECT) -> None:
         """The client has left, or its connection was closed because it stopped reading."""
@@ -456,13 +456,13 @@ class Turn:
             self.abort(cause)
         elif self._move("hang_up"):
             self.client_gone = True
-            self._cut(cause)
+            self._abort_choices(cause)
 
     async def fail(self, refusal: Refusal | None = None) -> None:
         """Discard the turn, whose client gets an error. A background response stores `refusal` instead."""
         if self._move("fail"):
             self.refusal = refusal = refusal or ServerError()
-            self._cut(Cause.ERROR)
+            self._abort_choices(Cause.ERROR)
             if self.response:
                 self.response = failed(self.response, refusal)
                 if self.session:
@@ -472,7 +472,7 @@ class Turn:
         """Returns once the turn is aborted. For work outside the engine, such as a built-in tool's call."""
         await self._abort_event.wait()
 
-    def _cut(self, cause: Cause) -> None:
+    def _abort_choices(self, cause: Cause) -> None:
         """End the choices that have been admitted. `admit` ends any that come later."""
         if self.cancellable and self.aborted is None:
             self.aborted = cause
@@ -595,7 +595,7 @@ class Turn:
         if self._move("close") and self.aborted and not (self.choices or self.refusal):
             metrics.endings.labels(self.aborted).inc()  # There is no choice for `finish` to count.
             self._reports.abort(self._name, self.aborted, ())
-        self._cut(Cause.ERROR)
+        self._abort_choices(Cause.ERROR)
         if self.api.row.generates:
             self._reports.fallback(self._name, self.history_fallback)
         if self._deadline:

@@ -308,8 +308,8 @@ class Notebook:
         """Keep the note of a turn that is not stored itself.
 
         If the prompt was tokenized afresh, say because its instructions hold a clock, the usual keys found no
-        earlier ids. `loose_keys` then gives a key for each reply that depends on the replies alone. The last
-        but one leads to the previous turn's ids, so that these can be stored as a patch against them.
+        earlier ids. `loose_keys` then gives a key for each reply that depends on the replies alone. The
+        second-last of those keys finds the previous turn's ids, so the new ids can be stored as a patch.
         """
         if self._private:
             self._remember(key, note, ids)

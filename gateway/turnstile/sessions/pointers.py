@@ -23,7 +23,7 @@ from turnstile.sessions.stores import Change, Place, Store
 from turnstile.sessions.writes import Write
 
 MOST_SIBLINGS = 1024
-"""The most notes under one key; beyond that, the oldest go. By default, a request may ask for this many."""
+"""The most notes under one key; beyond that, the oldest go."""
 
 _SIBLING = "sibling:"
 _T = TypeVar("_T")

@@ -20,7 +20,10 @@ from turnstile.stops.patterns import Pattern, PatternError, compile_all
 PREFIX = "TURNSTILE_"
 LISTS_OF_TEXTS = ("stop", "stop_regex", "end_of_turn", "encryption_keys")
 _OPENS_A_LIST = re.compile(r'\s*\[\s*("|\]|\d+\s*[,\]])')
-"""A list of texts, or token ids in the wrong setting. `[-1]` is JSON too, but can only be meant as a text."""
+"""Matches the start of a list of strings, of an empty list, or of a list of token ids.
+
+Token ids match so that they are refused as stop strings. Other JSON, such as `[-1]`, is a single stop.
+"""
 
 
 def _default_store() -> str:
@@ -29,12 +32,13 @@ def _default_store() -> str:
 
 
 class _Variables(EnvSettingsSource):
-    """Reads the variables. For a list of texts, a value that is not a JSON list is the only entry."""
+    """Reads the variables. For a list of texts, a value that is not such a list in JSON is the only entry."""
 
     def decode_complex_value(self, field_name: str, field: FieldInfo, value: Any) -> Any:
         if field_name not in LISTS_OF_TEXTS:
             return super().decode_complex_value(field_name, field, value)
-        return list_if_json(value) if _OPENS_A_LIST.match(value) else value
+        may_be_a_list = field_name == "encryption_keys" or _OPENS_A_LIST.match(value)
+        return list_if_json(value) if may_be_a_list else value
 
 
 class _Section(BaseModel):

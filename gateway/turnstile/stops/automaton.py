@@ -25,7 +25,7 @@ _DEAD = -(2**14)
 
 Twice this value still fits in an `int16`, and no match is long enough to raise it to 0.
 """
-_EDGES_A_PASS = 1024
+_EDGES_PER_PASS = 1024
 _CHARACTERS_REMEMBERED = 512
 
 
@@ -126,7 +126,7 @@ class Automaton:
         size = 0
         for anchor in anchors:
             at = self._number[anchor]
-            if size + len(origins.get(at, ())) * len(anchor.then) > _EDGES_A_PASS:
+            if size + len(origins.get(at, ())) * len(anchor.then) > _EDGES_PER_PASS:
                 yield _edges_from(origins)
                 origins, size = {}, 0
             own = {at, *origins.pop(at, ())}

@@ -33,7 +33,7 @@ _FEW_BLOCKS = 256
 """A prompt of up to this many blocks is left for the engine to hash."""
 _AT_ONCE = 1024
 """The most blocks that are hashed without letting other requests run."""
-_BYTES_A_HASH = 80
+_BYTES_PER_HASH = 80
 
 
 class Engines:
@@ -59,7 +59,7 @@ class Hashing:
         self._gateway = gateway
         self._config = config
         self._block = config.hash_block_size
-        batch_bytes = _BATCH * (_BYTES_A_HASH + 4 * self._block) + 4 * config.num_lookahead_tokens
+        batch_bytes = _BATCH * (_BYTES_PER_HASH + 4 * self._block) + 4 * config.num_lookahead_tokens
         self._batches: LRUCache[Hashable, list[BlockHash]] = LRUCache(max(size // batch_bytes, 1))
         self._is_catching_up = False
 

@@ -82,7 +82,7 @@ def test_a_chain_of_anchors_matches_as_in_python_however_many_passes_it_takes(pa
     source = f"(?m){''.join(parts)}!"
     spans = ((start, end) for end in range(len(text) + 1) for start in range(end))
     expected = next((span for span in spans if re.compile(source).fullmatch(text, *span)), None)
-    with mock.patch.object(automaton, "_EDGES_A_PASS", edges):
+    with mock.patch.object(automaton, "_EDGES_PER_PASS", edges):
         hit = PatternScanner({compile_all([source])[0]: 0}).scan(text, range(len(text)), True)
     assert (hit and (hit.start, hit.consumed)) == expected
 

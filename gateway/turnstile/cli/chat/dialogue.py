@@ -25,7 +25,7 @@ _STYLES = {"response.output_text.delta": "none", "response.reasoning_text.delta"
 
 def converse(remote: Remote, fields: Mapping[str, Any], *, history_file: bool = True) -> None:
     """Replies go to standard output and all else to standard error, so that a pipe gets only replies."""
-    chat = _Chat(remote, fields)
+    chat = _Dialogue(remote, fields)
     if sys.stdin.isatty():
         with editing(history_file=history_file) as read:
             _read_keyboard(chat, read)
@@ -34,7 +34,7 @@ def converse(remote: Remote, fields: Mapping[str, Any], *, history_file: bool = 
     chat.remark(f"To go on later, add --conversation {chat.conversation}")
 
 
-class _Chat:
+class _Dialogue:
     def __init__(self, remote: Remote, fields: Mapping[str, Any]) -> None:
         self.title = f"{fields['model']} at {remote.url}"
         self.conversation: str = fields["conversation"]
@@ -62,14 +62,14 @@ class _Chat:
         self.remark(f"This is a new conversation. To go back to the last one, add --conversation {previous}")
 
 
-def _read_pipe(chat: _Chat) -> None:
+def _read_pipe(chat: _Dialogue) -> None:
     if isinstance(sys.stdin, TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")  # A stray byte should not end the chat.
     for line in filter(str.strip, sys.stdin):
         chat.send(line)
 
 
-def _read_keyboard(chat: _Chat, read: Callable[[], str]) -> None:
+def _read_keyboard(chat: _Dialogue, read: Callable[[], str]) -> None:
     # Fetched now, so that /new still works after the conversation has expired or been deleted.
     system_messages = chat.system_messages()
     chat.remark(f"{chat.title}\nCtrl-C cancels a reply, Ctrl-D leaves, and /help lists the commands.")

@@ -5,16 +5,16 @@
                        prompt:N     that turn's prompt ids, as a `Segment`
                        output:N     that turn's reply as an `Output`: its ids, logprobs and mask
                        note:N       that turn's note, if its client was given the whole reply
-                       begun:TOKEN  an empty *mark* for each request that has begun and is not yet recorded
+                       begun:TOKEN  an empty *ticket* for each request that has begun and is not yet recorded
                        full         an empty value, once a turn has been refused for the trajectory's size
                        owner
 
 Turns are only ever added, each in one write that expects the previous `head`. So a process can keep the tree
 in memory, and read only what other processes have added.
 
-A request writes its mark before anything is sampled for it, and holds a lease while it runs. The write of its
-last turn removes the mark. So whatever happens to the store or to the process, a request is either in the
-tree or marked. A mark that is left without a lease shows that its request was *lost*.
+A request writes its ticket before anything is sampled for it, and holds a lease while it runs. The write of
+its last turn removes the ticket. So whatever happens to the store or to the process, a request is either in
+the tree or has a ticket. A ticket that is left without a lease shows that its request was *lost*.
 """
 
 import asyncio
@@ -72,8 +72,8 @@ class Snapshot:
 
 
 @dataclass(frozen=True, slots=True)
-class Mark:
-    """The mark of a request that has begun. The caller must give up the `lease` at the end."""
+class Ticket:
+    """The ticket of a request that has begun. The caller must give up the `lease` at the end."""
 
     name: str
     lease: Lease
@@ -111,21 +111,21 @@ class Trajectories:
         folder = _folder(owner, trajectory_id)
         values = await self.store.read_folder(folder)
         head, tree = _TrajectoryHead.decode(values.get("head")), Tree()
-        marks = [name for name in values if name.startswith("begun:")]
-        lost = await self._lost(folder, marks) if marks else 0
+        tickets = [name for name in values if name.startswith("begun:")]
+        lost = await self._lost(folder, tickets) if tickets else 0
         for number in range(head.turns):
             if number % _BATCH == 0:
                 await let_others_run()
             tree.add(_decoded(values, number))
-        return Snapshot(head, tree, len(marks) - lost, lost)
+        return Snapshot(head, tree, len(tickets) - lost, lost)
 
-    async def _lost(self, folder: str, marks: list[str]) -> int:
-        """Count the marks that have no lease.
+    async def _lost(self, folder: str, tickets: list[str]) -> int:
+        """Count the tickets that have no lease.
 
-        A request may have ended since its mark was read, so each such mark is read again after its lease.
+        A request may have ended since its ticket was read, so each such ticket is read again after its lease.
         """
-        holders = await self.store.read([self.lease(mark).place for mark in marks])
-        unheld = [(folder, mark) for mark, holder in zip(marks, holders, strict=True) if holder is None]
+        holders = await self.store.read([self.lease(ticket).place for ticket in tickets])
+        unheld = [(folder, ticket) for ticket, holder in zip(tickets, holders, strict=True) if holder is None]
         return sum(value is not None for value in await self.store.read(unheld)) if unheld else 0
 
     async def delete(self, owner: str, trajectory_id: str) -> None:
@@ -138,8 +138,8 @@ class Trajectories:
         )
         self.cache.pop(folder, None)
 
-    def lease(self, mark: str) -> Lease:
-        return Lease(self.store, mark, self.settings.lock_time)
+    def lease(self, ticket: str) -> Lease:
+        return Lease(self.store, ticket, self.settings.lock_time)
 
 
 class Trajectory:
@@ -199,25 +199,25 @@ class Trajectory:
 
     # A request
 
-    async def begin(self) -> Mark:
-        """Mark a request as begun. If the store or the trajectory is full, fail now, not after the reply."""
+    async def begin(self) -> Ticket:
+        """Write a request's ticket. If the store or trajectory is full, fail now, not after the reply."""
         if self._is_full:
             raise self._too_large()
         if self._trajectories.room.was_full:
             await self._trajectories.room.check()
         name = f"begun:{uuid4().hex}"
-        mark = Mark(name, self._trajectories.lease(name))
-        await mark.lease.take()
+        ticket = Ticket(name, self._trajectories.lease(name))
+        await ticket.lease.take()
         try:
             change = Change(self._folder, put={name: b""}, ttl=self._settings.store_ttl)
             await self._change(change, {(self._folder, name): b""})
         except BaseException:
-            await mark.lease.give_up()
+            await ticket.lease.give_up()
             raise
-        return mark
+        return ticket
 
-    async def add(self, sampling: Sampling, ending: Mark | None) -> None:
-        """Add a turn. If it is the last turn of its request, `ending` is that request's mark."""
+    async def add(self, sampling: Sampling, ending: Ticket | None) -> None:
+        """Add a turn. If it is the last turn of its request, `ending` is that request's ticket."""
         try:
             async with asyncio.timeout(self._settings.commit_time + EDIT_TIME):
                 await self._adding.acquire()
@@ -231,7 +231,7 @@ class Trajectory:
         finally:
             self._adding.release()
 
-    async def _add(self, sampling: Sampling, ending: Mark | None) -> None:
+    async def _add(self, sampling: Sampling, ending: Ticket | None) -> None:
         put: dict[str, bytes] = {}
 
         async def plan(outdated: bool) -> Write:
@@ -267,9 +267,9 @@ class Trajectory:
         if ending:
             ending.lease.forget()
 
-    async def end(self, mark: Mark) -> None:
-        """Remove the mark of a request that has no more turns to add."""
-        await self._change(Change(self._folder, remove=[mark.name]), {(self._folder, mark.name): None})
+    async def end(self, ticket: Ticket) -> None:
+        """Remove the ticket of a request that has no more turns to add."""
+        await self._change(Change(self._folder, remove=[ticket.name]), {(self._folder, ticket.name): None})
 
     async def _change(self, change: Change, witness: Mapping[Place, bytes | None]) -> None:
         async def plan(outdated: bool) -> Write:
