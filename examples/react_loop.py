@@ -1,6 +1,6 @@
 """A ReAct loop: stop the model before it makes up an observation, give it the real one, and go on.
 
-Run it as `python examples/react_loop.py [URL]`, with any API key in VLLM_API_KEY.
+Run it as `.venv/bin/python examples/react_loop.py [URL]`, with any API key in VLLM_API_KEY.
 """
 
 import os
@@ -9,7 +9,7 @@ import sys
 
 from openai import OpenAI
 
-url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
+url = sys.argv[1].rstrip("/").removesuffix("/v1") if len(sys.argv) > 1 else "http://127.0.0.1:8000"
 client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("VLLM_API_KEY", "none"))
 model = client.models.list().data[0].id
 

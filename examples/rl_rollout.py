@@ -4,7 +4,7 @@ The trainer creates a trajectory for each episode, and gives the trajectory's ba
 Afterwards the trainer reads back the ids that the model saw and sampled, a mask that marks the sampled
 ones, and their logprobs.
 
-Run it as `python examples/rl_rollout.py [URL]`, with any API key in VLLM_API_KEY.
+Run it as `.venv/bin/python examples/rl_rollout.py [URL]`, with any API key in VLLM_API_KEY.
 """
 
 import json
@@ -14,7 +14,7 @@ import sys
 import httpx
 from openai import OpenAI
 
-url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
+url = sys.argv[1].rstrip("/").removesuffix("/v1") if len(sys.argv) > 1 else "http://127.0.0.1:8000"
 key = os.environ.get("VLLM_API_KEY", "none")
 
 

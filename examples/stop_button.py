@@ -1,6 +1,6 @@
 """A Stop button, with the Enter key as the button. The conversation keeps exactly what the user saw.
 
-Run it as `python examples/stop_button.py [URL]`, with any API key in VLLM_API_KEY.
+Run it as `.venv/bin/python examples/stop_button.py [URL]`, with any API key in VLLM_API_KEY.
 """
 
 import os
@@ -10,7 +10,7 @@ from threading import Thread
 
 from openai import NotFoundError, OpenAI
 
-url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
+url = sys.argv[1].rstrip("/").removesuffix("/v1") if len(sys.argv) > 1 else "http://127.0.0.1:8000"
 client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("VLLM_API_KEY", "none"))
 
 

@@ -204,7 +204,9 @@ def leave(server):
     """Ends a chat, and gives the user's messages in its last conversation."""
 
     def run(terminal, keys=CTRL_D):
-        farewell = terminal.type(keys, until=r"To go on later, add --conversation \w+\W")[0]
+        farewell = terminal.type(keys, until=r"To go on later, run turnstile chat with --conversation \w+\W")[
+            0
+        ]
         assert terminal.process.wait(60) == 0
         return [text for role, text, _ in stored(server, farewell) if role == "user"]
 

@@ -605,6 +605,7 @@ def test_erase_takes_all_of_one_owner_and_nothing_else(command, new_store, kind)
         "1 conversation, 2 responses" in command("erase", "--store", url, "--owner", "alice-key", "--yes").err
     )
     assert dump(url) == bobs
+    assert "Nothing is stored for this owner" in command("erase", "--store", url, "--owner", "alice-key").err
     with pytest.raises(NotFound):
         on(url, asked, ALICE, Storage(conversation))
     command("erase", "--store", url, "--all", "--yes")

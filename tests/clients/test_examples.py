@@ -15,8 +15,8 @@ from tests.support.server import KEY, ROOT
 def example(real_server):
     started = []
 
-    def start(name):
-        command = [sys.executable, ROOT / "examples" / name, real_server.url]
+    def start(name, path=""):
+        command = [sys.executable, ROOT / "examples" / name, real_server.url + path]
         started.append(
             Popen(command, stdin=PIPE, stdout=PIPE, env=os.environ | {"VLLM_API_KEY": KEY}, bufsize=0)
         )
@@ -43,7 +43,7 @@ def test_the_stop_button_cancels_and_the_conversation_keeps_what_was_seen(exampl
 
 
 def test_the_react_loop_answers_from_the_real_observation(example):
-    steps, _, answer = output(example("react_loop.py")).partition("Answer:")
+    steps, _, answer = output(example("react_loop.py", "/v1/")).partition("Answer:")
     assert steps.endswith("Action: count[screws]\nObservation: 358\n")
     assert "358" in answer
 

@@ -1,5 +1,6 @@
 import pytest
 
+from turnstile.api.fields import Fields, read
 from turnstile.api.options import take_options
 from turnstile.errors import Refusal
 from turnstile.gateway import Gateway
@@ -51,3 +52,8 @@ def test_the_operator_has_looping_thoughts_closed_unless_a_request_differs(setti
     settings = Settings(loop_in_reasoning=setting)
     gateway = Gateway(settings, Model(["model"], "model", Vocabulary(10), Profile()), None, keyed=False)
     assert take_options(body, api, gateway, guarded=True).closes_thoughts is closes
+
+
+def test_a_history_that_is_no_object_is_told_its_keys():
+    with pytest.raises(Refusal, match=r"`history` is not valid: .* keys stop_words, tokens, strict"):
+        read(Fields, {"history": "keep"})

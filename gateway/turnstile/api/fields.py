@@ -161,4 +161,6 @@ def read(model: type[ModelT], body: Mapping[str, Any]) -> ModelT:
         fault = error.errors(include_input=False)[0]
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.50}" for part in fault["loc"])[1:]
         reason = fault["msg"].removeprefix("Value error, ")
+        if place == "history":  # pydantic's own message names our Python class.
+            reason = f"it should be an object, with any of the keys {', '.join(History.model_fields)}"
         raise Refusal(f"`{place}` is not valid: {reason}.", str(fault["loc"][0])) from None

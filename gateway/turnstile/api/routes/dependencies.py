@@ -27,7 +27,7 @@ async def _owner(request: Request, gateway: TheGateway) -> str:
 
 async def _sessions(gateway: TheGateway) -> Sessions:
     if gateway.sessions is None:
-        raise Refusal("This route needs a store, and this server runs without one.")
+        raise Refusal("Keeping conversations and responses needs a store, and this server runs without one.")
     return gateway.sessions
 
 

@@ -31,7 +31,7 @@ def converse(remote: Remote, fields: Mapping[str, Any], *, history_file: bool = 
             _read_keyboard(chat, read)
     else:
         _read_pipe(chat)
-    chat.remark(f"To go on later, add --conversation {chat.conversation}")
+    chat.remark(f"To go on later, run turnstile chat with --conversation {chat.conversation}")
 
 
 class _Dialogue:
@@ -59,7 +59,7 @@ class _Dialogue:
     def start_anew(self, items: list[dict[str, Any]]) -> None:
         previous = self.conversation
         self.conversation = self._remote.post("/v1/conversations", {"items": items})["id"]
-        self.remark(f"This is a new conversation. To go back to the last one, add --conversation {previous}")
+        self.remark(f"This is a new conversation. To go back to the last one, use --conversation {previous}")
 
 
 def _read_pipe(chat: _Dialogue) -> None:

@@ -126,7 +126,7 @@ async def _check_all(
             share = (end - monotonic()) * 3 / (2 + len(_CHECKS) - place)
             share = min(share, seconds / 3)
             result = await _within(subject, share, check)
-            results[name] = result or not_seen(f"It did not finish within {max(share, 0):.0f} s.", MORE_TIME)
+            results[name] = result or _out_of_time(share)
             await _within(subject, min(end - monotonic(), _CLEANUP_SECONDS), _end_replies)
             timeout = max(seconds / 4, 3 * subject.latency)
             # A check may have seen nothing because the engine has stopped, and that is a failure.
@@ -200,6 +200,11 @@ async def _ping(subject: Subject) -> CheckResult:
 async def _end_replies(subject: Subject) -> CheckResult:
     await subject.client.end_replies()
     return passed("")
+
+
+def _out_of_time(share: float) -> CheckResult:
+    detail = f"It did not finish within {share:.0f} s." if share >= 1 else "No time was left for it."
+    return not_seen(detail, MORE_TIME)
 
 
 def _silent(seconds: float) -> CheckResult:

@@ -66,7 +66,7 @@ async def stop_is_exact(subject: Subject, *, stream: bool) -> CheckResult:
             tried, has_ids = tried + 1, bool(whole.ids)
     if not tried:
         return not_seen(
-            "The model said too little to take a stop from.",
+            "In the time allowed, the model said too little to take a stop from.",
             "Give it a larger --timeout, or check a server that has no default stops and no low max_time.",
         )
     if not has_ids:

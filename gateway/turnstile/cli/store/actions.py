@@ -60,7 +60,7 @@ async def stats(url: str | None, owner: str | None, *, sizes: bool, as_json: boo
         column.justify = "right"
     for group in GROUPS:
         table.add_row(group, f"{counts[group]:,}", decimal(totals[group]) if sizes else "")
-    capacity = f" of {decimal(usage.capacity)}" if usage.capacity else ""
+    capacity = f", and is full at {decimal(usage.capacity)}" if usage.capacity else ""
     size = f"takes {decimal(usage.size)}{capacity}" if usage.size else "does not tell this user its size"
     print(f"The store at {store.location} {size}.\n")
     terminal.console().print(table)
@@ -173,6 +173,8 @@ async def _search(store: StoreConnection, owner: str | None) -> tuple[Names, Tal
             f"\nThat includes {counted(selection.ownerless_notes, 'note')} from the first release. "
             "Such notes name no owner, and may spell out this one's prompts."
         )
+    if selection and tally.total() == selection.ownerless_notes:
+        words += "\nNothing is stored for this owner. Check its spelling; a server without keys needs --all."
     return names, tally, words
 
 
