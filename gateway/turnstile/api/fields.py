@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
 from turnstile.errors import Refusal
 from turnstile.history.policy import StopWords, Tokens
@@ -66,6 +74,14 @@ class History(BaseModel):
     strict: bool | None = Field(
         default=None, description="Refuse the request if its prompt cannot be built under this policy."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_an_object(cls, value: object) -> object:
+        """pydantic's own message would name this class, which means nothing to a caller."""
+        if not isinstance(value, Mapping | History):
+            raise ValueError(f"it should be an object, with any of the keys {', '.join(cls.model_fields)}")
+        return value
 
 
 class Fields(BaseModel):
@@ -161,6 +177,4 @@ def read(model: type[ModelT], body: Mapping[str, Any]) -> ModelT:
         fault = error.errors(include_input=False)[0]
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.50}" for part in fault["loc"])[1:]
         reason = fault["msg"].removeprefix("Value error, ")
-        if place == "history":  # pydantic's own message names our Python class.
-            reason = f"it should be an object, with any of the keys {', '.join(History.model_fields)}"
         raise Refusal(f"`{place}` is not valid: {reason}.", str(fault["loc"][0])) from None
