@@ -37,12 +37,12 @@ class Recording:
         self.notes = TreeNotes(trajectory.tree)
         self._trajectory = trajectory
         self._ticket: Ticket | None = None
-        self._has_ticket = False
+        self._ticket_is_stored = False
         self._unrecorded: dict[Choice, tuple[Parent | None, Fallback | None]] = {}
         self._writing: asyncio.Task[None] | None = None
 
     async def begin(self) -> None:
-        self._ticket, self._has_ticket = await self._trajectory.begin(), True
+        self._ticket, self._ticket_is_stored = await self._trajectory.begin(), True
 
     def admit(self, choice: Choice, prompt: Prompt | None, fallback: Fallback | None) -> None:
         if self._ticket:
@@ -70,7 +70,7 @@ class Recording:
                 one for one in self._unrecorded if one.reply.tokens or _ending(one).cause is not Cause.ERROR
             ]
             await self._write([self._sampling(reply_id, choice) for choice in left], is_last=True)
-            if self._has_ticket:
+            if self._ticket_is_stored:
                 await self._trajectory.end(self._ticket)
         except NotFound:
             pass
@@ -84,7 +84,7 @@ class Recording:
             for sampling in samplings:
                 ends = is_last and sampling is samplings[-1]
                 await self._trajectory.add(sampling, self._ticket if ends else None)
-                self._has_ticket = not ends
+                self._ticket_is_stored = not ends
 
     def _sampling(
         self, reply_id: str | None, choice: Choice, noted: Noted | None = None, *, calls: bool = False
