@@ -43,7 +43,7 @@ def test_the_stop_button_cancels_and_the_conversation_keeps_what_was_seen(exampl
 
 
 def test_the_react_loop_answers_from_the_real_observation(example):
-    steps, _, answer = output(example("react_loop.py", "/v1/")).partition("Answer:")
+    steps, _, answer = output(example("react_loop.py")).partition("Answer:")
     assert steps.endswith("Action: count[screws]\nObservation: 358\n")
     assert "358" in answer
 
@@ -55,3 +55,7 @@ def test_the_rollout_is_one_sequence_with_only_the_replies_unmasked(example):
     replies = given.split("<|im_start|>assistant\n")[1:]
     assert [reply.removeprefix("<|im_end|>")[:13] for reply in replies] == ["\n<|im_start|>"] * 2 + [""]
     assert sum(logprob for _, sampled, logprob in tokens if sampled) < 0
+
+
+def test_an_example_takes_the_url_with_v1_too(example):
+    assert "Answer:" in output(example("react_loop.py", "/v1/"))

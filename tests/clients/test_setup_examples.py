@@ -1,11 +1,11 @@
 """The code with which docs/clients.md sets up each SDK, run as it stands but for the server's address."""
 
-import re
 from uuid import uuid4
 
 import pytest
 
 from tests.clients.apps import run_node
+from tests.support.manual import blocks
 from tests.support.prompts import END
 from tests.support.script import say
 from tests.support.server import KEY, ROOT
@@ -14,8 +14,8 @@ ADDRESS, QUESTION = "http://localhost:8000", "Name a bird."
 
 
 def example(server, language, package):
-    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)
-    (code,) = [block for block in blocks if package in block]
+    in_language = [block.text for block in blocks(ROOT / "docs/clients.md") if block.language == language]
+    (code,) = [text for text in in_language if package in text]
     assert ADDRESS in code
     return code.replace(ADDRESS, server.url)
 
